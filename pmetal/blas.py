@@ -1,0 +1,65 @@
+"""Gives MLX a fast BLAS on Linux, where its wheel bundles the 60 times slower reference one.
+
+The dynamic linker binds MLX to the first `cblas_sgemm` that it finds, so loading ours globally
+is enough. A Mac has Accelerate and needs none of this. This file imports only the standard
+library, so that the benchmarks can run it in a peer's environment.
+"""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+# The wheel's OpenBLAS prefixes its symbols.
+_FORWARDER = """
+#define PARAMETERS int order, int ta, int tb, int m, int n, int k, float alpha, \\
+  const float *a, int lda, const float *b, int ldb, float beta, float *c, int ldc
+void scipy_cblas_sgemm(PARAMETERS);
+void cblas_sgemm(PARAMETERS) {
+  scipy_cblas_sgemm(order, ta, tb, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
+}
+"""
+REFERENCE = "reference BLAS"
+
+
+@functools.cache
+def load() -> str:
+    """Returns the name of the library that MLX's matrix products will use on the CPU."""
+    if sys.platform != "linux":
+        return "Accelerate"
+    try:
+        ctypes.CDLL(str(_wheel_library()), ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(str(_forwarder()), ctypes.RTLD_GLOBAL)
+        return "OpenBLAS (scipy-openblas32)"
+    except (OSError, subprocess.CalledProcessError):
+        pass
+    try:
+        ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
+        return "OpenBLAS (system)"
+    except OSError:
+        return REFERENCE
+
+
+def _wheel_library() -> Path:
+    spec = importlib.util.find_spec("scipy_openblas32")
+    if spec and spec.origin:
+        for library in Path(spec.origin).parent.glob("lib/libscipy_openblas*.so"):
+            return library
+    raise FileNotFoundError("scipy-openblas32")
+
+
+def _forwarder() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pmetal"
+    library = cache / f"sgemm-forwarder-{os.uname().machine}.so"
+    if not library.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as folder:
+            built = Path(folder) / library.name
+            command = ["cc", "-shared", "-fPIC", "-O2", "-xc", "-", "-o", str(built)]
+            subprocess.run(command, input=_FORWARDER.encode(), check=True, capture_output=True)
+            built.replace(library)
+    return library

@@ -1,0 +1,80 @@
+"""The `pmetal` command. A subcommand is imported only when it is asked for."""
+
+import importlib
+import logging
+import os
+import re
+import sys
+
+import click
+from click.shell_completion import CompletionItem
+
+from pmetal import __version__
+from pmetal.errors import Interrupted, PmetalError
+
+# Each is the function of that name in the module of that name.
+COMMANDS = {
+    "grpo": "Train by reinforcement learning.",
+    "train": "Warm-start on worked solutions.",
+    "eval": "Measure accuracy and pass@k, or compare an adapter with its base.",
+    "score": "Run the rewards on saved completions.",
+    "report": "Show a run's curves and samples.",
+    "export": "Write a run as a PEFT adapter or a fused model.",
+    "serve": "Serve a model on an OpenAI-compatible endpoint.",
+    "doctor": "Check the device, BLAS and the Metal kernels.",
+}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        return getattr(importlib.import_module(f"pmetal.cli.{cmd_name}"), cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        return [CompletionItem(n, help=h) for n, h in COMMANDS.items() if n.startswith(incomplete)]
+
+    def invoke(self, ctx: click.Context) -> None:
+        handler = _Notices()
+        logger = logging.getLogger("pmetal")
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        try:
+            super().invoke(ctx)
+        except PmetalError as error:
+            label = "Stopped" if isinstance(error, Interrupted) else "Error"
+            _say(f"{label}: {error}")
+            ctx.exit(error.exit_status)
+        except KeyboardInterrupt:
+            ctx.exit(Interrupted.exit_status)
+        finally:
+            logger.removeHandler(handler)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "Warning: " if record.levelno >= logging.WARNING else ""
+        try:
+            _say(label + record.getMessage())
+        except OSError:  # the terminal has gone, and the run still has to save
+            self.handleError(record)
+
+
+def _say(text: str) -> None:
+    """Messages quote users' files, so control characters are shown and not obeyed."""
+    print(_CONTROL.sub(lambda found: repr(found[0])[1:-1], text), file=sys.stderr, flush=True)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="pmetal")
+def main() -> None:
+    """Teach language and vision models to reason by reinforcement learning."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it says that PyTorch is missing

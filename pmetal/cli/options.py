@@ -1,0 +1,108 @@
+"""Turns a settings class into a command's flags."""
+
+import json
+import types
+import typing
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import click
+from click.core import ParameterSource
+from pydantic.fields import FieldInfo
+
+from pmetal.config.resolve import S, flag, resolve
+from pmetal.config.sections import Section
+
+_TYPES: dict[Any, click.ParamType] = {
+    int: click.INT,
+    float: click.FLOAT,
+    str: click.STRING,
+    Path: click.Path(),
+}
+
+
+class SectionedCommand(click.Command):
+    """Lists its options under their sections' titles."""
+
+    titles: dict[str, str]
+
+    def sections(self) -> dict[str, list[click.Parameter]]:
+        sections: dict[str, list[click.Parameter]] = {}
+        for parameter in self.params:
+            title = self.titles.get(parameter.name or "", "Options")
+            sections.setdefault(title, []).append(parameter)
+        return sections
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, parameters in self.sections().items():
+            with formatter.section(title):
+                formatter.write_dl([row for p in parameters if (row := p.get_help_record(ctx))])
+
+
+def settings_command(kind: type[S]) -> Callable[[Callable[[S, bool], None]], click.Command]:
+    """Makes a command of `function(settings, as_json)`, with `--config` and `--json` added."""
+
+    def decorate(function: Callable[[S, bool], None]) -> click.Command:
+        def run(config: str | None, as_json: bool, **values: Any) -> None:
+            source = click.get_current_context().get_parameter_source
+            given = {k: v for k, v in values.items() if source(k) is not ParameterSource.DEFAULT}
+            if given.get("log_metrics") == "":
+                given["log_metrics"] = True
+            function(resolve(kind, given, config), as_json)
+
+        command = SectionedCommand(function.__name__, callback=run, help=function.__doc__)
+        command.titles = {}
+        for section in kind.__mro__:
+            for name in vars(section).get("__annotations__", {}) if _is_section(section) else ():
+                if name not in command.titles:
+                    command.titles[name] = section.__doc__ or "Options"
+                    command.params.append(_option(name, kind.model_fields[name]))
+                if name == "algorithm":
+                    command.titles["dapo"] = command.titles[name]
+                    command.params.append(
+                        click.Option(["--dapo"], is_flag=True, help="Short for --algorithm dapo.")
+                    )
+        command.params += [
+            click.Option(["--config"], type=click.Path(), help="Read settings from a TOML file."),
+            click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON."),
+        ]
+        return command
+
+    return decorate
+
+
+def print_json(result: Mapping[str, Any]) -> None:
+    click.echo(json.dumps(result, allow_nan=False))
+
+
+def _is_section(kind: type) -> bool:
+    return issubclass(kind, Section) and kind is not Section
+
+
+def _option(name: str, field: FieldInfo) -> click.Option:
+    extra = typing.cast(dict[str, Any], field.json_schema_extra)
+    names = [flag(name), *extra["also"], name]
+    text = field.description or ""
+    if isinstance(field.default, int | float | str) and not isinstance(field.default, bool):
+        text += f"  [default: {field.default}]"
+    options: dict[str, Any] = {"help": text, "metavar": extra["metavar"] or None}
+
+    kind = _first(field.annotation)
+    if typing.get_origin(kind) is list:
+        kind, options["multiple"] = _first(typing.get_args(kind)[0]), True
+    if kind is bool:
+        if field.default is None:
+            names[0] += "/" + flag(f"no_{name}")
+        return click.Option(names, is_flag=True, default=None, **options)
+    if field.default is False:  # a flag whose value may be left out
+        options |= {"is_flag": False, "flag_value": ""}
+    if typing.get_origin(kind) is Literal:
+        return click.Option(names, type=click.Choice(typing.get_args(kind)), **options)
+    return click.Option(names, type=_TYPES[kind], **options)
+
+
+def _first(annotation: Any) -> Any:
+    """A union's first member is the one that a flag gives."""
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    return typing.get_args(annotation)[0] if is_union else annotation

@@ -1,0 +1,1 @@
+"""Every setting, declared once. Flags, TOML keys and the Python API derive from it."""

@@ -1,0 +1,55 @@
+"""The settings of each command: a choice of sections, and the rules that span them."""
+
+from typing import Self
+
+from pydantic import model_validator
+
+from pmetal.config.sections import (
+    AsyncSettings,
+    DataSettings,
+    EngineSettings,
+    ModelSettings,
+    ObjectiveSettings,
+    PromptSettings,
+    RewardSettings,
+    RunSettings,
+    SamplingSettings,
+    TaskSettings,
+    VisionSettings,
+    WatchSettings,
+    WeightSettings,
+)
+
+
+class GrpoSettings(
+    ModelSettings,
+    DataSettings,
+    PromptSettings,
+    RunSettings,
+    SamplingSettings,
+    EngineSettings,
+    ObjectiveSettings,
+    WeightSettings,
+    RewardSettings,
+    AsyncSettings,
+    VisionSettings,
+    TaskSettings,
+    WatchSettings,
+):
+    @model_validator(mode="after")
+    def _can_learn(self) -> Self:
+        if (self.dataset is None) == (self.task_url is None):
+            raise ValueError(
+                "Give either --dataset or --task-url: that is where problems come from."
+            )
+        if self.num_generations < 2:
+            raise ValueError(
+                "--num-generations must be 2 or more: a completion's advantage is measured "
+                "against the others of its group."
+            )
+        if self.temperature == 0 or self.top_k == 1:
+            raise ValueError(
+                "With --temperature 0 or --top-k 1 a group's completions are all the same, "
+                "and teach nothing. Raise it."
+            )
+        return self

@@ -1,0 +1,92 @@
+"""Settings from a TOML file and from flags or keywords, and back to TOML."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tomli_w
+from pydantic import ValidationError
+
+from pmetal.config.sections import ObjectiveSettings, Section
+from pmetal.errors import InputError
+
+S = TypeVar("S", bound=Section)
+
+# These say how to start, not what to train, so a run's `config.toml` leaves them out.
+_NOT_SAVED = {"output", "resume", "overwrite", "dry_run", "log_metrics", "timeout"}
+_ALIASES = {"max_prompt_length": "max_seq_len"}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def resolve(kind: type[S], given: Mapping[str, Any], config: Path | str | None = None) -> S:
+    """`given` overrides the file, which overrides the defaults."""
+    values = _spell_out(kind, _read(Path(config)), f" in {config}") if config else {}
+    values |= _spell_out(kind, given, "")
+    try:
+        return kind(**values)
+    except ValidationError as error:
+        raise InputError(_explain(error.errors()[0])) from None
+
+
+def to_toml(settings: Section) -> str:
+    """Every resolved setting. Rows and functions given in Python have no text, and are named."""
+    values = {name: value for name, value in settings if name not in _NOT_SAVED}
+    if isinstance(settings, ObjectiveSettings):
+        values |= asdict(settings.objective)
+    return tomli_w.dumps({name: _plain(v) for name, v in values.items() if v is not None})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        if value and isinstance(value[0], dict):
+            return f"<{len(value)} rows given in Python>"
+        return [_plain(item) for item in value]
+    if callable(value):
+        name = getattr(value, "__qualname__", type(value).__name__)
+        return f"{getattr(value, '__module__', '')}:{name}"
+    return str(value) if isinstance(value, Path) else value
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check --config.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not TOML in UTF-8: {error}. Mend that place.") from None
+
+
+def _spell_out(kind: type[Section], values: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """Expands the short forms, and refuses a name that is no setting."""
+    known = kind.model_fields
+    spelled = {_ALIASES.get(name, name): value for name, value in values.items()}
+    if "algorithm" in known and spelled.pop("dapo", False):
+        chosen = spelled.setdefault("algorithm", "dapo")
+        if chosen != "dapo":
+            raise InputError(f"--dapo contradicts --algorithm {chosen}{where}. Drop one of them.")
+    for name, value in spelled.items():
+        if name not in known:
+            near = difflib.get_close_matches(name.replace("-", "_"), known, n=1)
+            advice = f"Did you mean {near[0]!r}?" if near else "See --help for the names."
+            raise InputError(f"Unknown setting {name!r}{where}. {advice}")
+        if isinstance(value, os.PathLike):
+            spelled[name] = os.fspath(value)
+        elif isinstance(known[name].default, list) and not isinstance(value, list | tuple):
+            spelled[name] = [value]
+    return spelled
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    if not error["loc"]:
+        return str(error["ctx"]["error"])
+    name = flag(str(error["loc"][0]))
+    if error["type"] == "missing":
+        return f"{name} is required. Give it as a flag, or in a --config file."
+    return f"{name} {error['msg'].removeprefix('Input ')}, not {error['input']!r:.80}."

@@ -1,0 +1,1 @@
+"""Scored groups in, a loss out. Pure functions."""

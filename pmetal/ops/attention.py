@@ -1,0 +1,132 @@
+"""Decode attention: each query reads its group's one copy of the prompt, then its own row."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import mlx.core as mx
+import numpy as np
+
+# [slots, kv heads, capacity, head size], or the three arrays that `mx.quantize` makes of that.
+Stored = tuple[mx.array, ...]
+
+
+@dataclass(frozen=True)
+class KV:
+    keys: Stored
+    values: Stored
+    bits: int | None = None
+    group_size: int = 64
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Which slot of a KV each query reads, and how much of it. One serves all layers of a pass."""
+
+    slots: list[int]
+    lengths: list[int]
+    _masks: dict[tuple[int, ...], mx.array | None] = field(default_factory=dict, compare=False)
+
+    @cached_property
+    def table(self) -> mx.array:
+        """[queries, 2] int32: slot and length."""
+        return mx.array(list(zip(self.slots, self.lengths, strict=True)), mx.int32)
+
+    @cached_property
+    def grid(self) -> "_Grid":
+        return _Grid(self.slots)
+
+
+def decode_attention(
+    queries: mx.array,
+    prefix: KV,
+    prefix_reach: Reach,
+    suffix: KV,
+    suffix_reach: Reach,
+    scale: float,
+    window: int | None = None,
+) -> mx.array:
+    """Queries [n, heads, head size] -> the same shape and type.
+
+    A query sees `length` positions of its prefix slot followed by `length` of its suffix slot,
+    the last of which is its own; with a `window`, only the last `window` of all those. Both
+    lengths are 1 or more. What lies beyond them is finite, and ignored.
+    """
+    return twin(queries, prefix, prefix_reach, suffix, suffix_reach, scale, window)
+
+
+def twin(
+    queries: mx.array,
+    prefix: KV,
+    prefix_reach: Reach,
+    suffix: KV,
+    suffix_reach: Reach,
+    scale: float,
+    window: int | None,
+) -> mx.array:
+    count, _, size = queries.shape
+    by_kv_head = (queries * scale).reshape(count, prefix.keys[0].shape[1], -1, size)
+    scores = mx.concatenate(
+        [
+            _product(by_kv_head, prefix, prefix_reach, with_keys=True),
+            _product(by_kv_head, suffix, suffix_reach, with_keys=True),
+        ],
+        axis=-1,
+    )
+    if (visible := _visible(prefix_reach, suffix_reach, window)) is not None:
+        scores = mx.where(visible, scores, -mx.inf)
+    weights = mx.softmax(scores, axis=-1, precise=True)
+    on_prefix, on_suffix = mx.split(weights, [max(prefix_reach.lengths)], axis=-1)
+    mixed = _product(on_prefix, prefix, prefix_reach, with_keys=False)
+    mixed += _product(on_suffix, suffix, suffix_reach, with_keys=False)
+    return mixed.reshape(queries.shape)
+
+
+class _Grid:
+    """Lays queries out as [slots, most queries on one slot], so that a slot is one product."""
+
+    def __init__(self, slots: list[int]) -> None:
+        readers: list[list[int]] = [[] for _ in range(max(slots) + 1)]
+        for query, slot in enumerate(slots):
+            readers[slot].append(query)
+        self.slots, self.width = len(readers), max(map(len, readers))
+        source = [query for row in readers for query in row + [0] * (self.width - len(row))]
+        place = [slot * self.width + readers[slot].index(query) for query, slot in enumerate(slots)]
+        self._in_order = source == list(range(len(slots)))
+        self._source, self._place = mx.array(source), mx.array(place)
+
+    def spread(self, x: mx.array) -> mx.array:
+        """[queries, kv heads, repeats, n] -> [slots, kv heads, width * repeats, n]"""
+        x = x if self._in_order else x[self._source]
+        if self.width == 1:
+            return x
+        return mx.unflatten(x, 0, (self.slots, self.width)).swapaxes(1, 2).flatten(2, 3)
+
+    def collect(self, x: mx.array) -> mx.array:
+        if self.width > 1:
+            x = mx.unflatten(x, 2, (self.width, -1)).swapaxes(1, 2).flatten(0, 1)
+        return x if self._in_order else x[self._place]
+
+
+def _product(x: mx.array, kv: KV, reach: Reach, with_keys: bool) -> mx.array:
+    grid, longest = reach.grid, max(reach.lengths)
+    stored = [part[: grid.slots, :, :longest] for part in (kv.keys if with_keys else kv.values)]
+    x = grid.spread(x)
+    if kv.bits:
+        product = mx.quantized_matmul(
+            x, *stored, transpose=with_keys, group_size=kv.group_size, bits=kv.bits
+        )
+    else:
+        product = x @ (stored[0].swapaxes(-1, -2) if with_keys else stored[0])
+    return grid.collect(product)
+
+
+def _visible(prefix: Reach, suffix: Reach, window: int | None) -> mx.array | None:
+    """[queries, 1, 1, longest prefix + longest suffix], or None where all of it is seen."""
+    key = (window or 0, *prefix.lengths)
+    if key not in suffix._masks:
+        before, own = np.array(prefix.lengths)[:, None], np.array(suffix.lengths)[:, None]
+        first = before + own - window if window else 0
+        p, s = np.arange(before.max()), np.arange(own.max())
+        seen = np.hstack([(p < before) & (p >= first), (s < own) & (before + s >= first)])
+        suffix._masks[key] = None if seen.all() else mx.array(seen[:, None, None])
+    return suffix._masks[key]

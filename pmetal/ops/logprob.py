@@ -1,0 +1,50 @@
+"""The chosen token's log-prob and the entropy of softmax(logits / temperature), in float32."""
+
+import mlx.core as mx
+
+LANES = 512  # a row of logits is summed in this many interleaved parts
+LOWEST = -1e30  # stands in for a masked logit, since 0 * inf is NaN
+
+
+def token_logprobs(
+    logits: mx.array, tokens: mx.array, temperature: float, with_gradient: bool = False
+) -> list[mx.array]:
+    """For logits [rows, vocab] of any float type: log-probs [rows] and entropies [rows].
+
+    `with_gradient` adds the backward pass: d log-prob / d logits, [rows, vocab], in their type.
+    """
+    return twin(logits, tokens, temperature, with_gradient)
+
+
+def twin(
+    logits: mx.array, tokens: mx.array, temperature: float, with_gradient: bool
+) -> list[mx.array]:
+    shifted = shift(logits, mx.array(temperature))
+    weights = mx.exp(shifted)
+    mass = lane_sums(weights).sum(-1, keepdims=True)
+    chosen = tokens[:, None]
+    logprobs = mx.take_along_axis(shifted, chosen, -1) - mx.log(mass)
+    entropies = mx.log(mass) - lane_sums(weights * shifted).sum(-1, keepdims=True) / mass
+    if not with_gradient:
+        return [logprobs[:, 0], entropies[:, 0]]
+    gradient = weights * (-1 / temperature / mass)
+    gradient = mx.put_along_axis(gradient, chosen, -mx.expm1(logprobs) / temperature, -1)
+    return [logprobs[:, 0], entropies[:, 0], gradient.astype(logits.dtype)]
+
+
+def shift(logits: mx.array, temperature: mx.array) -> mx.array:
+    """Tempered logits in float32, with each row's largest at 0."""
+    x = logits.astype(mx.float32)
+    return mx.maximum((x - x.max(-1, keepdims=True)) / temperature, LOWEST)
+
+
+def as_lanes(x: mx.array, fill: float) -> mx.array:
+    """[rows, vocab] -> [rows, depth, LANES]: token i is in lane i % LANES."""
+    if short := -x.shape[1] % LANES:
+        x = mx.pad(x, [(0, 0), (0, short)], constant_values=fill)
+    return x.reshape(x.shape[0], -1, LANES)
+
+
+def lane_sums(x: mx.array) -> mx.array:
+    """On the CPU, one float32 sum over a whole vocabulary is off by 2e-4; two stages are not."""
+    return as_lanes(x, 0).sum(1)

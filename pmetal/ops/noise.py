@@ -1,0 +1,32 @@
+"""Randomness as a pure function of a key and a counter, so that no draw depends on another."""
+
+import hashlib
+
+import mlx.core as mx
+
+
+def key_of(*parts: int | str | tuple[int, ...]) -> int:
+    """A 64-bit key for whatever `parts` name: a row, a token, a layer."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def as_words(keys: list[int]) -> mx.array:
+    """[keys, 2] uint32: each key's low and high halves."""
+    return mx.array([[key & 0xFFFFFFFF, key >> 32] for key in keys], mx.uint32)
+
+
+def random_bits(keys: mx.array, counters: mx.array) -> mx.array:
+    """uint32 noise for keys [..., 2] and uint32 counters [..., n]. `sample.metal` has the same."""
+    return _mix(_mix(counters ^ keys[..., :1]) ^ keys[..., 1:])
+
+
+def gumbel(keys: mx.array, counters: mx.array) -> mx.array:
+    uniform = ((random_bits(keys, counters) >> 9).astype(mx.float32) + 0.5) * 2.0**-23
+    return -mx.log(-mx.log(uniform))
+
+
+def _mix(x: mx.array) -> mx.array:
+    """MurmurHash3's finaliser, a bijection in which each input bit moves every output bit."""
+    x = (x ^ (x >> 16)) * mx.array(0x85EBCA6B, mx.uint32)
+    x = (x ^ (x >> 13)) * mx.array(0xC2B2AE35, mx.uint32)
+    return x ^ (x >> 16)

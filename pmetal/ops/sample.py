@@ -1,0 +1,40 @@
+"""Draws a token for each row of logits, with keyed noise, and gives its log-prob.
+
+The Gumbel-max trick, in two stages: first a lane of the vocabulary by its total probability, then
+a token within that lane. The draw is exact, and needs some 800 noise values in place of 150,000.
+"""
+
+import mlx.core as mx
+
+from pmetal.ops.logprob import LANES, as_lanes, lane_sums, shift
+from pmetal.ops.noise import gumbel
+
+
+def sample_tokens(
+    logits: mx.array, keys: mx.array, temperatures: mx.array, cutoffs: mx.array | None = None
+) -> list[mx.array]:
+    """For logits [rows, vocab] of any float type: tokens (int32) and log-probs (float32), [rows].
+
+    `keys` is [rows, 2] uint32. `temperatures` (above 0) and `cutoffs` are float32 [rows]. A logit
+    below its row's cutoff is never drawn, and still counts in the log-prob's normaliser.
+    """
+    return twin(logits, keys, temperatures, cutoffs)
+
+
+def twin(
+    logits: mx.array, keys: mx.array, temperatures: mx.array, cutoffs: mx.array | None
+) -> list[mx.array]:
+    shifted = shift(logits, temperatures[:, None])
+    weights = mx.exp(shifted)
+    lanes = lane_sums(weights)
+    log_mass = mx.log(lanes.sum(-1))
+    if cutoffs is not None:
+        weights = weights * (logits >= cutoffs[:, None])
+        lanes = lane_sums(weights)
+    lane = mx.argmax(mx.log(lanes) + gumbel(keys, mx.arange(LANES, dtype=mx.uint32)), -1)
+
+    inside = mx.take_along_axis(as_lanes(weights, 0), lane[:, None, None], -1)[..., 0]
+    candidates = lane[:, None] + LANES * mx.arange(inside.shape[1], dtype=mx.uint32)
+    depth = mx.argmax(mx.log(inside) + gumbel(keys, candidates + LANES), -1)
+    tokens = (lane + LANES * depth).astype(mx.int32)
+    return [tokens, mx.take_along_axis(shifted, tokens[:, None], -1)[:, 0] - log_mass]

@@ -1,0 +1,1 @@
+"""Problems in, groups of sampled completions out."""

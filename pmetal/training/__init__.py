@@ -1,0 +1,1 @@
+"""The loop, and what it needs to update, save and resume a policy."""
