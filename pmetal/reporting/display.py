@@ -1,0 +1,220 @@
+"""A run's progress on stderr: a live panel in a terminal, and one plain line a step elsewhere."""
+
+import os
+import sys
+import time
+from collections import deque
+from contextlib import suppress
+from statistics import fmean
+from typing import Any, TextIO, cast
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.panel import Panel
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from pmetal.records import Metrics
+from pmetal.reporting.facts import RunFacts
+from pmetal.reporting.text import duration, figure, inert, sparkline
+
+# Metric, label, format. Whichever a step has are shown, in this order.
+_DETAILS = [
+    ("completions/mean_length", "length", "{:.0f}"),
+    ("completions/clipped_ratio", "truncated", "{:.0%}"),
+    ("kl", "kl", "{:.2g}"),
+    ("entropy", "entropy", "{:.2f}"),
+    ("grad_norm", "grad", "{:.3g}"),
+]
+_COSTS = [
+    ("rollout/tokens_per_s", "", "{:,.0f} tok/s"),
+    ("train/tokens_per_s", "", "{:,.0f} tok/s"),
+    ("time/step_s", "", "{:.1f} s/step"),
+    ("memory/peak_gb", "", "{:.1f} GB"),
+]
+_EVALUATION = [
+    ("eval/accuracy", "accuracy", "{:.3f}"),
+    ("eval/reward", "reward", "{:.3f}"),
+    ("eval/loss", "loss", "{:.3f}"),
+    ("eval/mean_length", "length", "{:.0f}"),
+    ("eval/clipped_ratio", "truncated", "{:.0%}"),
+]
+
+
+class PlainDisplay:
+    """One line a step."""
+
+    def __init__(self, run: RunFacts) -> None:
+        self.activity = "starting"
+        self._run = run
+        self._lead = "loss" if run.method == "sft" else "reward"
+        self._stream = _Unbreakable(sys.stderr)
+        self._step = run.resumed_step
+        self._finished = deque([time.monotonic()], maxlen=21)  # when the latest steps did
+
+    def step(self, metrics: Metrics) -> None:
+        self._advance(metrics)
+        parts = [
+            f"step {self._step}/{self._run.total_steps}",
+            f"{self._lead} {figure(metrics.get(self._lead))}",
+            *_terms(metrics),
+            *_described(metrics, _DETAILS + _COSTS),
+            self._time_left(),
+        ]
+        self._say("  ".join(parts).rstrip())
+
+    def eval(self, step: int, metrics: Metrics) -> None:
+        self._say("  ".join([f"eval at step {step}", *_described(metrics, _EVALUATION)]))
+
+    def close(self) -> None:
+        self._stream.flush()
+
+    def _advance(self, metrics: Metrics) -> None:
+        self._step = int(metrics.get("step") or self._step + 1)
+        self._finished.append(time.monotonic())
+
+    def _time_left(self) -> str:
+        steps_left, times = self._run.total_steps - self._step, self._finished
+        if steps_left <= 0 or len(times) < 2:
+            return ""
+        return f"{duration(steps_left * (times[-1] - times[0]) / (len(times) - 1))} left"
+
+    def _say(self, line: str) -> None:
+        self._stream.write(inert(line) + "\n")
+        self._stream.flush()
+
+
+class LiveDisplay(PlainDisplay):
+    """A panel that stays below whatever else is printed."""
+
+    def __init__(self, run: RunFacts) -> None:
+        super().__init__(run)
+        self._started = time.monotonic()
+        self._trend: list[float] = []
+        self._latest: Metrics = {}
+        self._evaluation = ""
+        self._live = Live(
+            console=_console(self._stream),
+            get_renderable=self._panel,
+            refresh_per_second=1,  # each refresh takes the GIL from the decoding loop
+            redirect_stdout=sys.stdout is not None and sys.stdout.isatty(),
+        )
+        self._live.start(refresh=True)
+
+    def step(self, metrics: Metrics) -> None:
+        self._advance(metrics)
+        self._latest = metrics
+        if (value := metrics.get(self._lead)) is not None:
+            self._trend.append(value)
+
+    def eval(self, step: int, metrics: Metrics) -> None:
+        super().eval(step, metrics)
+        self._evaluation = "   ".join([*_described(metrics, _EVALUATION), f"at step {step}"])
+
+    def close(self) -> None:
+        self.activity = ""
+        self._live.stop()
+
+    def _say(self, line: str) -> None:
+        self._live.console.print(inert(line))
+
+    def _panel(self) -> RenderableType:
+        metrics, total = self._latest, self._run.total_steps
+        progress = Table.grid(padding=(0, 2), expand=True)
+        progress.add_column(no_wrap=True)
+        progress.add_column(ratio=1)
+        progress.add_column(no_wrap=True)
+        clock = [duration(time.monotonic() - self._started), self._time_left()]
+        progress.add_row(
+            f"step {self._step}/{total}",
+            ProgressBar(total, self._step, complete_style="cyan", finished_style="green"),
+            ", ".join(filter(None, clock)),
+        )
+        rows = Table.grid(padding=(0, 2))
+        rows.add_column(style="dim", no_wrap=True)
+        if trend := self._trend[:]:
+            third = max(1, min(20, len(trend) // 3))
+            rows.add_row(
+                self._lead,
+                Text.assemble(
+                    (figure(metrics.get(self._lead)), "bold"),
+                    (f"  {sparkline(trend, 32)}  ", "cyan"),
+                    (f"{figure(fmean(trend[:third]))} → {figure(fmean(trend[-third:]))}", "dim"),
+                ),
+            )
+        for label, text in [
+            ("parts", "   ".join(_terms(metrics))),
+            ("eval", self._evaluation),
+            ("step", "   ".join(_described(metrics, _DETAILS))),
+            ("cost", "   ".join(_described(metrics, _COSTS))),
+        ]:
+            if text:
+                rows.add_row(label, inert(text))
+        title = f"{self._run.method}  {self._run.config.get('model', '')}".strip()
+        return Panel(
+            Group(progress, rows),
+            title=Text(inert(title), "bold not dim"),
+            title_align="left",
+            subtitle=Text(inert(self.activity), "not dim") if self.activity else None,
+            subtitle_align="left",
+            border_style="dim",
+            width=100,
+        )
+
+
+def open_display(run: RunFacts) -> PlainDisplay:
+    stream = _Unbreakable(sys.stderr)
+    is_live = stream.isatty() and _console(stream).is_interactive
+    return LiveDisplay(run) if is_live else PlainDisplay(run)
+
+
+class _Unbreakable:
+    """A stream that outlives its terminal or pipe."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream
+        self.encoding = getattr(stream, "encoding", None) or "utf-8"
+
+    def write(self, text: str) -> int:
+        self._call("write", text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._call("flush")
+
+    def isatty(self) -> bool:
+        return bool(self._call("isatty"))
+
+    def _call(self, method: str, *arguments: str) -> Any:
+        if self._stream is None:
+            return None
+        try:
+            return getattr(self._stream, method)(*arguments)
+        except (ValueError, BlockingIOError):  # closed by the program, or full for the moment
+            return None
+        except OSError:
+            # Others write here too, and Python exits with 120 if its own last flush fails.
+            with suppress(OSError, ValueError), open(os.devnull, "wb") as null:  # noqa: PTH123
+                os.dup2(null.fileno(), self._stream.fileno())
+            return None
+
+
+def _console(stream: _Unbreakable) -> Console:
+    file = cast(TextIO, stream)
+    return Console(file=file, markup=False, emoji=False, highlight=False, force_jupyter=False)
+
+
+def _described(metrics: Metrics, table: list[tuple[str, str, str]]) -> list[str]:
+    known = [(label, form, metrics.get(key)) for key, label, form in table]
+    return [f"{label} {form.format(v)}".strip() for label, form, v in known if v is not None]
+
+
+def _terms(metrics: Metrics) -> list[str]:
+    """The reward's parts, unless it has only one."""
+    terms = [
+        f"{key.removeprefix('rewards/').removesuffix('/mean')} {figure(value)}"
+        for key, value in metrics.items()
+        if key.startswith("rewards/") and key.endswith("/mean")
+    ]
+    return terms if len(terms) > 1 else []

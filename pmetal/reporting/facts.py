@@ -1,0 +1,13 @@
+"""What the reporters know of a run before its first step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    method: str  # an algorithm's name, or "sft"
+    total_steps: int
+    resumed_step: int = 0
+    config: Mapping[str, Any] = field(default_factory=dict)  # resolved settings, as plain values

@@ -1,0 +1,139 @@
+"""Why a run is not learning: each check gives a cause and the flag that helps, or None."""
+
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from pmetal.records import Metrics, ScoredGroup
+
+SHORT = 3  # steps that show a fault which is there in every one of them
+LONG = 10  # steps that show a tendency
+HARMFUL_GAP = 0.1  # nats a token: the importance weights are then off by a tenth on average
+_IDENTICAL = "identical groups"  # their share, which only the completions can tell
+
+
+class Health:
+    """Gives each warning once."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._config = config
+        self._first: list[Metrics] = []
+        self._recent: list[Metrics] = []
+        self._format_was_paid = False
+        self._checks: list[Callable[[], str | None]] = [
+            self._no_spread,
+            self._truncation,
+            self._identical_samples,
+            self._sampler_gap,
+            self._entropy_collapse,
+            self._format_never_paid,
+        ]
+
+    def observe(self, metrics: Metrics, groups: Sequence[ScoredGroup] = ()) -> list[str]:
+        """Takes a step, and returns the warnings that are new."""
+        if groups:
+            same = [len({c.text for c in scored.group.completions}) == 1 for scored in groups]
+            metrics = {**metrics, _IDENTICAL: fmean(same)}
+        if len(self._first) < SHORT:
+            self._first.append(metrics)
+        self._recent = [*self._recent[1 - LONG :], metrics]
+        self._format_was_paid |= bool(metrics.get("rewards/format/mean"))
+        warnings = {check: text for check in self._checks if (text := check())}
+        self._checks = [check for check in self._checks if check not in warnings]
+        return list(warnings.values())
+
+    def _mean(self, key: str, steps: int) -> float | None:
+        """Over the latest steps, if every one of them has the metric."""
+        values = [v for metrics in self._recent[-steps:] if (v := metrics.get(key)) is not None]
+        return fmean(values) if len(values) == steps else None
+
+    def _no_spread(self) -> str | None:
+        if self._mean("frac_reward_zero_std", SHORT) == 1:
+            steps, which = SHORT, "every group"
+        elif (self._mean("frac_reward_zero_std", LONG) or 0) >= 0.9:
+            steps, which = LONG, "nearly every group"
+        else:
+            return None
+        accuracy = self._mean("rewards/accuracy/mean", steps)
+        if accuracy is None:
+            cause = "The reward does not tell them apart: try --reward on them with `pmetal score`."
+        elif accuracy >= 0.9:
+            cause = "The answers are all right: the problems are too easy. Use a harder --dataset."
+        elif accuracy > 0.1:
+            cause = (
+                "Each problem is always solved or never. Raise --num-generations or "
+                "--temperature, or let --dapo replace such groups."
+            )
+        elif (self._mean("completions/clipped_ratio", steps) or 0) > 0.5:
+            cause = "The answers are all wrong, most being cut off. Raise --max-completion-length."
+        else:
+            cause = (
+                "The answers are all wrong. Compare `extracted` with `gold` in completions.jsonl; "
+                "if the grading is fair, use an easier --dataset, raise --num-generations, or "
+                "warm-start with `pmetal train`."
+            )
+        return (
+            f"No reward spread for {steps} steps: in {which} the completions earned the same "
+            f"reward, so there is nothing to learn from. {cause}"
+        )
+
+    def _truncation(self) -> str | None:
+        share = self._mean("completions/clipped_ratio", SHORT)
+        if share is None or share <= 0.5:
+            return None
+        limit = self._config.get("max_completion_length")
+        return (
+            f"{share:.0%} of the last {SHORT} steps' completions were truncated"
+            f"{f' at {limit} tokens' if limit else ''}, so the reward mostly teaches brevity. "
+            "Raise --max-completion-length, or ask for a short answer with --system-prompt."
+        )
+
+    def _identical_samples(self) -> str | None:
+        is_solved = (self._mean("rewards/accuracy/mean", SHORT) or 0) >= 0.9
+        if is_solved or (self._mean(_IDENTICAL, SHORT) or 0) < 0.9:
+            return None
+        narrowing = ["--top-p"] * ((self._config.get("top_p") or 1) < 1)
+        narrowing += ["--top-k"] * bool(self._config.get("top_k"))
+        return (
+            f"For {SHORT} steps a group's samples have been identical, so none can be preferred. "
+            f"Raise {' or '.join(['--temperature', *narrowing])}."
+        )
+
+    def _sampler_gap(self) -> str | None:
+        gap = self._mean("sampling/logp_diff_mean", SHORT)
+        if gap is None or gap < HARMFUL_GAP:
+            return None
+        config, remedies = self._config, []
+        if bits := config.get("grpo_kv_bits"):
+            verb = "drop" if bits == 8 else "raise or drop"
+            remedies.append(f"The sampler's cache has {bits} bits: {verb} --grpo-kv-bits.")
+        if config.get("async_rewards") and config.get("max_policy_age", 1):
+            remedies.append("Samples come from an older policy: lower --max-policy-age.")
+        if config.get("lora_dropout"):
+            remedies.append("Only the trainer has dropout: lower --lora-dropout.")
+        remedy = " ".join(remedies) or "Rounding is the likely cause: try --dtype float32."
+        return (
+            f"The sampler's log-probs differ from the trainer's by {gap:.2f} nats a token, "
+            f"which biases the updates. {remedy}"
+        )
+
+    def _entropy_collapse(self) -> str | None:
+        first = [v for metrics in self._first if (v := metrics.get("entropy")) is not None]
+        now = self._mean("entropy", LONG)
+        is_solved = (self._mean("rewards/accuracy/mean", LONG) or 0) >= 0.9
+        if not first or now is None or is_solved or now >= min(0.1, fmean(first) / 10):
+            return None
+        return (
+            f"Entropy has collapsed from {fmean(first):.2f} to {now:.3f} nats a token: the policy "
+            "has stopped exploring. Lower --learning-rate, or raise --beta or --epsilon-high."
+        )
+
+    def _format_never_paid(self) -> str | None:
+        if self._format_was_paid or self._mean("rewards/format/mean", SHORT) is None:
+            return None
+        remedy = (
+            "Warm-start with `pmetal train`, or raise --max-completion-length if blocks are cut off."
+            if self._config.get("reasoning_rewards")
+            else "Add --reasoning-rewards, which asks for one in the prompt."
+        )
+        return f"The format reward has always been 0: no completion has a thinking block. {remedy}"
