@@ -2,6 +2,7 @@
 
 A byte's token id is its value. 256 is the one merge, a blank line; the added tokens follow.
 The folders are shared by all tests of a process: copy one before you change it.
+On a CPU, MLX runs an unquantised mixture of experts in float32 only.
 """
 
 import atexit

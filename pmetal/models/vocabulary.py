@@ -1,0 +1,130 @@
+"""Text to ids and back, such that a control token typed by a user stays text.
+
+`shield` puts a mark inside each typed control token before the template sees it, so the tokenizer
+matches only the template's own. `encode` then spells out the stretches that hold a mark.
+"""
+
+import re
+from collections.abc import Collection, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from pmetal.errors import InputError
+
+THINK, END_THINK = "<think>", "</think>"
+_FIRST_MARK = 0xF0000  # private use
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"The tokenizer in {folder} needs its own code to run. "
+                "Read it, then pass --trust-remote-code."
+            ) from None
+        raise InputError(f"Cannot load the tokenizer in {folder}: {error!s:.300}") from None
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, template_text: str) -> None:
+        """Added tokens in `template_text` count as control tokens: not all are marked special."""
+        self._tokenizer = tokenizer
+        self._added = dict(tokenizer.added_tokens_decoder)
+        self._size = max(len(tokenizer), max(self._added, default=0) + 1)
+        self.control: dict[str, int] = {
+            token.content: number
+            for number, token in self._added.items()
+            if (token.special or token.content in template_text)
+            and len(token.content.strip()) > 1
+            and token.content not in (THINK, END_THINK)
+        }
+        longest_first = sorted(self.control, key=len, reverse=True)
+        self.control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        bos = tokenizer.bos_token_id
+        self._bos = bos if tokenizer.encode("a")[0] == bos else None
+
+    def shield(self, value: Any) -> tuple[Any, str]:
+        """`value` with a mark in the control tokens of all its strings, and the mark, if any."""
+        text = "\0".join(_strings(value))
+        if not self.control_pattern.search(text):
+            return value, ""
+        mark = next(chr(code) for code in count(_FIRST_MARK) if chr(code) not in text)
+        return self._marked(value, mark), mark
+
+    def encode(self, text: str, mark: str = "") -> list[int]:
+        if not mark:
+            return self.encode_all([text])[0]
+        if not self._tokenizer.is_fast:  # it has no offsets; no control token spans two pieces
+            return [token for ids in self.encode_all(text.split(mark)) for token in ids]
+        encoded = self._call([text], return_offsets_mapping=True)
+        tokens = zip(encoded["input_ids"][0], encoded["offset_mapping"][0], strict=True)
+        ids: list[int] = []
+        stretch: list[int] = []
+        start = 0
+        for token, (begin, end) in tokens:
+            if token in self._added and self._added[token].content in text[begin:end]:
+                ids += [*self._spelled(text[start:begin], mark, stretch), token]
+                stretch, start = [], end
+            else:
+                stretch.append(token)
+        return ids + self._spelled(text[start:], mark, stretch)
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        return self._call(texts)["input_ids"]
+
+    def with_one_bos(self, ids: list[int]) -> list[int]:
+        """A template may write the BOS that the tokenizer would add, or leave it out."""
+        if self._bos is None:
+            return ids
+        start = next((i for i, token in enumerate(ids) if token != self._bos), len(ids))
+        return [self._bos, *ids[start:]]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        known = [token for token in ids if token < self._size]  # a model's head may be padded
+        return self._tokenizer.decode(known, clean_up_tokenization_spaces=False)
+
+    def _call(self, texts: list[str], **options: bool) -> Any:
+        options |= {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return self._tokenizer(texts, **options)
+
+    def _marked(self, value: Any, mark: str) -> Any:
+        if isinstance(value, str):
+            return self.control_pattern.sub(lambda t: t[0][:1] + mark + t[0][1:], value)
+        if isinstance(value, dict):
+            return {self._marked(k, mark): self._marked(v, mark) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._marked(item, mark) for item in value]
+        return value
+
+    def _spelled(self, text: str, mark: str, ids: list[int]) -> list[int]:
+        """The tokenizer's own steps, without the one that matches added tokens."""
+        if mark not in text:
+            return ids
+        text, steps = text.replace(mark, ""), self._tokenizer.backend_tokenizer
+        if steps.normalizer is not None:
+            text = steps.normalizer.normalize_str(text)
+        words = [text]
+        if steps.pre_tokenizer is not None:
+            words = [word for word, _ in steps.pre_tokenizer.pre_tokenize_str(text)]
+        ids = []
+        for token in (token for word in words for token in steps.model.tokenize(word)):
+            if token.value in self.control:  # it is an ordinary piece of this vocabulary too
+                ids += [
+                    piece.id for letter in token.value for piece in steps.model.tokenize(letter)
+                ]
+            else:
+                ids.append(token.id)
+        return ids
+
+
+def _strings(value: Any) -> Collection[str]:
+    if isinstance(value, str):
+        return (value,)
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    return [s for item in value for s in _strings(item)] if isinstance(value, list | tuple) else ()
