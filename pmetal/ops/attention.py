@@ -1,10 +1,16 @@
 """Decode attention: each query reads its group's one copy of the prompt, then its own row."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import mlx.core as mx
 import numpy as np
+
+from pmetal.ops import dispatch, metal
+
+_THREADS = 256  # as in attention.metal
+_MOST_HEADS = 4  # query heads that one threadgroup holds in registers
 
 # [slots, kv heads, capacity, head size], or the three arrays that `mx.quantize` makes of that.
 Stored = tuple[mx.array, ...]
@@ -50,8 +56,85 @@ def decode_attention(
     A query sees `length` positions of its prefix slot followed by `length` of its suffix slot,
     the last of which is its own; with a `window`, only the last `window` of all those. Both
     lengths are 1 or more. What lies beyond them is finite, and ignored.
+
+    Pass each KV's buffers whole: MLX would copy a slice before the kernel reads it.
     """
+    if unsupported := _unsupported(queries, prefix, suffix):
+        dispatch.decline("attention", unsupported)
+    elif dispatch.use_metal(_variant_for(queries, prefix, suffix)):
+        return fused(queries, prefix, prefix_reach, suffix, suffix_reach, scale, window)
     return twin(queries, prefix, prefix_reach, suffix, suffix_reach, scale, window)
+
+
+def variant(
+    dtype: mx.Dtype,
+    size: int,
+    repeats: int,
+    bits: tuple[int, int] = (0, 0),
+    groups: tuple[int, int] = (0, 0),
+) -> metal.Variant:
+    """`repeats` query heads share a KV head. The pairs are (prefix, suffix), with 0 for plain."""
+    return metal.Variant.of(
+        "attention",
+        T=dtype,
+        SIZE=size,
+        REPEATS=repeats,
+        PREFIX_BITS=bits[0],
+        PREFIX_GROUP=groups[0],
+        SUFFIX_BITS=bits[1],
+        SUFFIX_GROUP=groups[1],
+    )
+
+
+def fused(
+    queries: mx.array,
+    prefix: KV,
+    prefix_reach: Reach,
+    suffix: KV,
+    suffix_reach: Reach,
+    scale: float,
+    window: int | None,
+) -> mx.array:
+    count, heads, _ = queries.shape
+    kv_heads = prefix.keys[0].shape[1]
+    inputs = {
+        "queries": queries,
+        "scale": mx.array(scale, mx.float32),
+        "window": mx.array(window or 0, mx.uint32),
+    }
+    for part, kv, reach in (("prefix", prefix, prefix_reach), ("suffix", suffix, suffix_reach)):
+        inputs[f"{part}_reach"] = reach.table
+        for name, stored in ((f"{part}_keys", kv.keys), (f"{part}_values", kv.values)):
+            names = (name, f"{name}_scales", f"{name}_biases")  # bound, even if never read
+            inputs.update(zip(names, stored if kv.bits else stored * 3, strict=True))
+    return metal.launch(
+        _variant_for(queries, prefix, suffix),
+        inputs,
+        outputs={"mixed": (queries.shape, queries.dtype)},
+        threads=_THREADS,
+        groups=(count, kv_heads * math.ceil(heads / kv_heads / _MOST_HEADS)),
+    )[0]
+
+
+def _variant_for(queries: mx.array, prefix: KV, suffix: KV) -> metal.Variant:
+    _, heads, size = queries.shape
+    bits = (prefix.bits or 0, suffix.bits or 0)
+    groups = (prefix.group_size if prefix.bits else 0, suffix.group_size if suffix.bits else 0)
+    return variant(queries.dtype, size, heads // prefix.keys[0].shape[1], bits, groups)
+
+
+def _unsupported(queries: mx.array, prefix: KV, suffix: KV) -> str | None:
+    size = queries.shape[-1]
+    if size % 8 or not 32 <= size <= _THREADS:
+        return f"a head size of {size}"
+    for kv in (prefix, suffix):
+        if kv.bits not in (None, 0, 2, 4, 8):
+            return f"{kv.bits}-bit KV"
+        if kv.keys[0].shape != kv.values[0].shape:
+            return "keys and values of different sizes"
+        if not kv.keys[-1].dtype == kv.values[-1].dtype == queries.dtype:
+            return "queries and KV of different types"
+    return None
 
 
 def twin(
@@ -63,7 +146,7 @@ def twin(
     scale: float,
     window: int | None,
 ) -> mx.array:
-    count, _, size = queries.shape
+    count, heads, size = queries.shape
     by_kv_head = (queries * scale).reshape(count, prefix.keys[0].shape[1], -1, size)
     scores = mx.concatenate(
         [
@@ -78,7 +161,7 @@ def twin(
     on_prefix, on_suffix = mx.split(weights, [max(prefix_reach.lengths)], axis=-1)
     mixed = _product(on_prefix, prefix, prefix_reach, with_keys=False)
     mixed += _product(on_suffix, suffix, suffix_reach, with_keys=False)
-    return mixed.reshape(queries.shape)
+    return mixed.reshape(count, heads, -1).astype(queries.dtype)
 
 
 class _Grid:

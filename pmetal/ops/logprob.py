@@ -2,6 +2,8 @@
 
 import mlx.core as mx
 
+from pmetal.ops import dispatch, metal
+
 LANES = 512  # a row of logits is summed in this many interleaved parts
 LOWEST = -1e30  # stands in for a masked logit, since 0 * inf is NaN
 
@@ -12,8 +14,36 @@ def token_logprobs(
     """For logits [rows, vocab] of any float type: log-probs [rows] and entropies [rows].
 
     `with_gradient` adds the backward pass: d log-prob / d logits, [rows, vocab], in their type.
+    The kernel has no derivative of its own, so call this inside an `mx.custom_function`.
     """
-    return twin(logits, tokens, temperature, with_gradient)
+    use_metal = logits.size and dispatch.use_metal(variant(logits.dtype, with_gradient))
+    return (fused if use_metal else twin)(logits, tokens, temperature, with_gradient)
+
+
+def variant(dtype: mx.Dtype, with_gradient: bool) -> metal.Variant:
+    return metal.Variant.of("logprob", T=dtype, GRADIENT=with_gradient)
+
+
+def fused(
+    logits: mx.array, tokens: mx.array, temperature: float, with_gradient: bool
+) -> list[mx.array]:
+    rows = logits.shape[0]
+    results = metal.launch(
+        variant(logits.dtype, with_gradient),
+        inputs={
+            "logits": logits,
+            "tokens": tokens.astype(mx.int32),
+            "temperature": mx.array(temperature, mx.float32),
+        },
+        outputs={
+            "logprobs": ((rows,), mx.float32),
+            "entropies": ((rows,), mx.float32),
+            "gradient": (logits.shape if with_gradient else (1,), logits.dtype),
+        },
+        threads=LANES,
+        groups=(rows, 1),
+    )
+    return results if with_gradient else results[:2]
 
 
 def twin(
@@ -42,7 +72,7 @@ def as_lanes(x: mx.array, fill: float) -> mx.array:
     """[rows, vocab] -> [rows, depth, LANES]: token i is in lane i % LANES."""
     if short := -x.shape[1] % LANES:
         x = mx.pad(x, [(0, 0), (0, short)], constant_values=fill)
-    return x.reshape(x.shape[0], -1, LANES)
+    return x.reshape(x.shape[0], x.shape[1] // LANES, LANES)
 
 
 def lane_sums(x: mx.array) -> mx.array:

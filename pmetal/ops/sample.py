@@ -6,6 +6,7 @@ a token within that lane. The draw is exact, and needs some 800 noise values in 
 
 import mlx.core as mx
 
+from pmetal.ops import dispatch, metal
 from pmetal.ops.logprob import LANES, as_lanes, lane_sums, shift
 from pmetal.ops.noise import gumbel
 
@@ -18,7 +19,30 @@ def sample_tokens(
     `keys` is [rows, 2] uint32. `temperatures` (above 0) and `cutoffs` are float32 [rows]. A logit
     below its row's cutoff is never drawn, and still counts in the log-prob's normaliser.
     """
-    return twin(logits, keys, temperatures, cutoffs)
+    use_metal = logits.size and dispatch.use_metal(variant(logits.dtype, cutoffs is not None))
+    return (fused if use_metal else twin)(logits, keys, temperatures, cutoffs)
+
+
+def variant(dtype: mx.Dtype, with_cutoffs: bool) -> metal.Variant:
+    return metal.Variant.of("sample", T=dtype, CUTOFFS=with_cutoffs)
+
+
+def fused(
+    logits: mx.array, keys: mx.array, temperatures: mx.array, cutoffs: mx.array | None
+) -> list[mx.array]:
+    rows = logits.shape[0]
+    return metal.launch(
+        variant(logits.dtype, cutoffs is not None),
+        inputs={
+            "logits": logits,
+            "keys": keys,
+            "temperatures": temperatures,
+            "cutoffs": temperatures if cutoffs is None else cutoffs,  # bound, even if never read
+        },
+        outputs={"tokens": ((rows,), mx.int32), "logprobs": ((rows,), mx.float32)},
+        threads=LANES,
+        groups=(rows, 1),
+    )
 
 
 def twin(

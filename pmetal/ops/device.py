@@ -1,0 +1,79 @@
+"""Facts about the device that MLX computes on, and its set-up for a run."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import mlx.core as mx
+import psutil
+
+from pmetal import blas
+
+log = logging.getLogger(__name__)
+
+_CACHE_SHARE = 8  # freed buffers may keep one part in this many of the budget
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+# By controller (none in version 2): the files with the limit and the usage, and the line of
+# memory.stat that counts file pages, which the system gives back on demand.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def on_gpu() -> bool:
+    """Whether MLX computes on an Apple GPU."""
+    return mx.metal.is_available() and mx.default_device().type == mx.gpu
+
+
+def name() -> str:
+    kind = "Metal" if on_gpu() else "CPU"
+    return f"{mx.device_info().get('device_name', 'unknown')} ({kind})"
+
+
+def working_set_bytes() -> int:
+    """The most that MLX's arrays should take, counting those that it holds already."""
+    if on_gpu():
+        return int(mx.device_info()["max_recommended_working_set_size"])
+    free = min([psutil.virtual_memory().available, *_room_in_cgroups()])
+    return free + mx.get_active_memory() + mx.get_cache_memory()
+
+
+def peak_bytes() -> int:
+    return mx.get_peak_memory()
+
+
+def prepare(budget_bytes: int) -> None:
+    """Caps MLX's cache of freed buffers, which otherwise grows until the machine stalls."""
+    mx.set_cache_limit(budget_bytes // _CACHE_SHARE)
+    if on_gpu():
+        mx.set_wired_limit(working_set_bytes())  # or macOS pages the weights out between passes
+    elif blas.load() == blas.REFERENCE:
+        _warn_of_slow_blas()
+
+
+@functools.cache
+def _warn_of_slow_blas() -> None:
+    log.warning(
+        "MLX is using the reference BLAS, which is some 50 times slower than OpenBLAS. Install a C "
+        "compiler (`cc`) so that scipy-openblas32 can be loaded, or the system's libopenblas."
+    )
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """Bytes left under each memory limit on this process: its own group's, and those above."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        limit, usage, reclaimable = _CGROUP_FILES[controller]
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            folder = _CGROUP_ROOT / controller / group
+            with contextlib.suppress(OSError, ValueError):  # not mounted here, or "max"
+                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield max(0, room + int(counts.get(reclaimable, 0)))
