@@ -136,7 +136,7 @@ class Chat:
         return lengths
 
     def too_long(self, problems: Sequence[Problem], limit: int) -> list[int]:
-        """Indices of the prompts over `limit`. A token is a byte or more, which clears most rows."""
+        """Indices of prompts over `limit`. A token is a byte or more, which clears most rows."""
         costs: dict[Any, tuple[int, int]] = {}
         doubtful = []
         for index, problem in enumerate(problems):
@@ -195,7 +195,7 @@ class Chat:
         if messages[0]["role"] != "system" and (system or (request and system is None)):
             messages.insert(0, {"role": "system", "content": system or ""})
         if request:  # with no system message allowed, it follows the question
-            at: Any = 0 if messages[0]["role"] == "system" else -1
+            at = 0 if messages[0]["role"] == "system" else -1
             messages[at] = messages[at] | {"content": joined(messages[at]["content"], request)}
         return messages
 

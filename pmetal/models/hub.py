@@ -10,6 +10,7 @@ from typing import Any
 
 import huggingface_hub as hf
 from huggingface_hub import errors
+from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError, safe_open
 
 from pmetal.errors import InputError
@@ -99,7 +100,7 @@ def _tensor_bytes(file: Path) -> int:
 
 def _is_hub_id(model: str) -> bool:
     try:
-        hf.utils.validate_repo_id(model)
+        validate_repo_id(model)
     except errors.HFValidationError:
         return False
     return True
@@ -154,7 +155,7 @@ def _fetch(model: str, weights: bool, trust_remote_code: bool) -> Path:
 
 def _listing(model: str) -> set[str] | None:
     try:
-        files = hf.model_info(model, timeout=_LISTING_TIMEOUT_S).siblings
+        files = hf.HfApi().model_info(model, timeout=_LISTING_TIMEOUT_S).siblings
     except errors.HfHubHTTPError as error:
         if error.response.status_code >= 500:
             raise
@@ -258,13 +259,12 @@ def _check_weights(model: str, folder: Path) -> None:
 def _missing_shards(files: list[Path]) -> list[str]:
     """Goes by the names: converted models often carry their source's index, which is stale."""
     names = {file.name for file in files}
-    for stem, number, count in (m.groups() for m in map(_SHARD.fullmatch, names) if m):
-        width, first = len(number), int(not any(f"-{0:0{len(number)}}-of-" in n for n in names))
-        shards = (
-            f"{stem}-{n:0{width}}-of-{count}.safetensors" for n in range(1, int(count) + first)
-        )
-        return [shard for shard in shards if shard not in names]
-    return []
+    shards = [found for found in map(_SHARD.fullmatch, names) if found]
+    if not shards or len(shards) >= int(shards[0][3]):
+        return []
+    stem, number, count = shards[0].groups()
+    every = (f"{stem}-{n + 1:0{len(number)}}-of-{count}.safetensors" for n in range(int(count)))
+    return [name for name in every if name not in names]
 
 
 def _not_a_model(model: str, names: Collection[str]) -> str:
