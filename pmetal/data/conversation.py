@@ -1,0 +1,158 @@
+"""Conversations in one spelling, and the pictures that a row refers to.
+
+Until `take_images`, an image part still carries its source: {"type": "image", "source": ...}.
+"""
+
+import base64
+import io
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, unquote_to_bytes
+
+from pmetal.data.columns import is_empty, plain_name
+from pmetal.data.gold import cell_text
+from pmetal.data.rows import BadRow
+from pmetal.records import ImageSource, Message
+
+Locate = Callable[[str], Path]  # from a path as a row writes it
+
+_ROLES = {
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "model", "bot"], "assistant"),
+    "tool": "tool",
+}
+_IMAGE_MARK = re.compile(r"<image[ _]?(\d{0,3})>")
+_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+
+
+def read_messages(turns: Any) -> list[Message]:
+    if not isinstance(turns, list | tuple) or not all(isinstance(t, dict) for t in turns):
+        raise BadRow(f"the prompt must be text or a list of messages, not {turns!r:.60}")
+    return [_message(turn) for turn in turns]
+
+
+def _message(turn: dict[str, Any]) -> Message:
+    # Parquet gives every turn every key, with nulls.
+    fields = {plain_name(key): value for key, value in turn.items() if value is not None}
+    role = fields.get("role", fields.get("from"))
+    if plain_name(role) not in _ROLES:
+        raise BadRow(f"a message's role is {role!r:.40}, not system, user, assistant or tool")
+    content = fields.get("content", fields.get("value", "" if "toolcalls" in fields else None))
+    if isinstance(content, list | tuple):
+        content = [_part(part) for part in content]
+        if all(part["type"] == "text" for part in content):
+            content = text_of(content)
+    elif not isinstance(content, str) and (content := cell_text(content)) is None:
+        raise BadRow(f"a message from {role!r} has no text in 'content'")
+    message = {"role": _ROLES[plain_name(role)], "content": content}
+    for key in ("name", "tool_calls", "tool_call_id", "reasoning_content", "thinking"):
+        if plain_name(key) in fields:
+            message[key] = fields[plain_name(key)]
+    return message
+
+
+def _part(part: Any) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind in ("text", "input_text", "output_text") and isinstance(part.get("text"), str):
+        return {"type": "text", "text": part["text"]}
+    if kind in ("image", "image_url", "input_image"):
+        sources = (part.get(key) for key in ("image", "image_url", "url", "path"))
+        return {"type": "image", "source": next((s for s in sources if not is_empty(s)), None)}
+    raise BadRow(f"a message's part is neither text nor an image: {part!r:.60}")
+
+
+def text_of(content: str | list[dict[str, Any]]) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content if part["type"] == "text")
+
+
+def parts_of(message: Message) -> list[dict[str, Any]]:
+    content = message["content"]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def has_image_mark(text: str) -> bool:
+    return bool(_IMAGE_MARK.search(text))
+
+
+def take_images(messages: list[Message], column: list[Any]) -> list[Any]:
+    """Leaves one bare {"type": "image"} for each picture, and returns the sources in that order.
+
+    The column's pictures go where an empty image part or a mark such as <image> or <image2> asks
+    for them, and the rest before the user's first words.
+    """
+    waiting = dict(enumerate(column, 1))
+    for message in messages:
+        if not column and isinstance(message["content"], str):
+            continue
+        parts = []
+        for part in parts_of(message):
+            if part["type"] == "text":
+                parts += _split_at_marks(part["text"], waiting) if column else [part]
+            elif part["source"] is None and not waiting:
+                raise BadRow("a message has an image part, but the row has no image for it")
+            elif part["source"] is None:
+                parts.append(part | {"source": waiting.pop(min(waiting))})
+            else:  # the column may list the same picture again
+                waiting = {n: source for n, source in waiting.items() if source != part["source"]}
+                parts.append(part)
+        message["content"] = parts if any(p["type"] == "image" for p in parts) else text_of(parts)
+    if waiting:
+        user = next(message for message in messages if message["role"] == "user")
+        user["content"] = [{"type": "image", "source": s} for s in waiting.values()] + parts_of(
+            user
+        )
+    return [p.pop("source") for m in messages for p in parts_of(m) if p["type"] == "image"]
+
+
+def _split_at_marks(text: str, waiting: dict[int, Any]) -> list[dict[str, Any]]:
+    parts: list[dict[str, Any]] = []
+    words, *rest = _IMAGE_MARK.split(text)
+    for digits, after in zip(rest[::2], rest[1::2], strict=True):
+        number = int(digits) if digits else min(waiting, default=0)
+        if number in waiting:  # MATH-V marks every panel of a picture that holds them all
+            parts.append({"type": "text", "text": words})
+            parts.append({"type": "image", "source": waiting.pop(number)})
+            words = ""
+        words += after
+    parts.append({"type": "text", "text": words})
+    return [part for part in parts if part["type"] == "image" or part["text"].strip()]
+
+
+def image_source(value: Any, locate: Locate) -> ImageSource:
+    if isinstance(value, dict):  # Parquet's {"bytes", "path"}, or a chat part's {"url"}
+        value = value.get("bytes") or value.get("path") or value.get("url")
+    if isinstance(value, bytes):
+        return value
+    if hasattr(value, "save"):  # a Pillow image, in rows given in Python
+        value.save(encoded := io.BytesIO(), "TIFF" if value.mode == "CMYK" else "PNG")
+        return encoded.getvalue()
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise BadRow(f"an image must be a path, a data URI or bytes, not {value!r:.60}")
+    text = os.fspath(value).strip()
+    if text[:5].lower() == "data:":
+        return _data_uri(text)
+    if text.startswith("file://"):
+        return locate(unquote(text.removeprefix("file://")))
+    if _URL.match(text):
+        raise BadRow(f"the image {text!r:.100} is a URL; download it and give its path")
+    return locate(text.replace("\\", "/"))
+
+
+def _data_uri(text: str) -> bytes:
+    header, _, payload = text.partition(",")
+    content = unquote_to_bytes(payload)
+    if not header.lower().endswith(";base64"):
+        return content
+    content = b"".join(content.split()).rstrip(b"=")
+    try:
+        return base64.b64decode(content + b"=" * (-len(content) % 4), b"-_", validate=True)
+    except ValueError:
+        raise BadRow("an image's data URI is not valid base64") from None

@@ -1,0 +1,90 @@
+"""One file's rows, by the reader that its content calls for."""
+
+import re
+from pathlib import Path
+
+from pmetal.data import json_rows
+from pmetal.data.rows import (
+    MAX_ROW_BYTES,
+    MAX_UNPACKED_BYTES,
+    MIB,
+    TOO_LARGE,
+    BadRow,
+    ColumnFlags,
+    Rows,
+    checked,
+)
+from pmetal.data.table_rows import read_table
+from pmetal.data.text import bounded_lines, open_text
+from pmetal.errors import InputError
+
+SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")  # the preferred first
+
+_SPREAD_OVER_LINES = re.compile(r"\[\s*[{\]]|\{[ \t]*\n")
+_NEXT_LINE_IS_A_ROW = re.compile(r".*\}[ \t,]*\n\s*\{|.*\n+\{")
+
+
+def suffix_of(name: str) -> str:
+    return Path(name.lower().removesuffix(".gz")).suffix
+
+
+def read_file(path: Path, name: str, flags: ColumnFlags) -> Rows:
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{name} is a pipe or a device. Save its rows to a file first.")
+        with path.open("rb") as file:
+            is_parquet = file.read(4) == b"PAR1"
+        if is_parquet:
+            yield from _read_parquet(path, name)
+        else:
+            yield from _read_text(path, name, flags)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}. Check it.") from None
+    except UnicodeError as error:
+        raise InputError(f"{name} is not valid text ({error}). Save it as UTF-8.") from None
+
+
+def _read_text(path: Path, name: str, flags: ColumnFlags) -> Rows:
+    suffix = suffix_of(name)
+    with open_text(path, name) as file:
+        head = file.read(MIB).lstrip("\ufeff \t\n")
+        file.seek(0)
+        if _SPREAD_OVER_LINES.match(head) or (
+            suffix == ".json"
+            and head.startswith(("{", "["))
+            and not _NEXT_LINE_IS_A_ROW.match(head)
+        ):
+            yield from json_rows.read_document(file.read(), name)
+        elif head.startswith("{") or suffix in (".jsonl", ".ndjson", ".json"):
+            yield from json_rows.read_lines(bounded_lines(file, name), name)
+        elif suffix == ".parquet" or "\0" in head[:1000]:
+            raise InputError(f"{name} is not JSONL, JSON, CSV, TSV or Parquet. Convert it to one.")
+        else:
+            yield from read_table(bounded_lines(file, name), name, flags)
+
+
+def _read_parquet(path: Path, name: str) -> Rows:
+    import pyarrow
+    import pyarrow.parquet
+
+    too_large = InputError(
+        f"{name} unpacks to more than the limit of {MAX_UNPACKED_BYTES // MIB} MiB. "
+        "Split it into shards."
+    )
+    number = unpacked = 0
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            if sum(group.total_byte_size for group in groups) > MAX_UNPACKED_BYTES:
+                raise too_large
+            # Small batches, since a value that the file stores once may fill every row.
+            for batch in file.iter_batches(batch_size=64):
+                size = batch.nbytes
+                if (unpacked := unpacked + size) > MAX_UNPACKED_BYTES:
+                    raise too_large
+                for index, row in enumerate(batch.to_pylist()):
+                    number += 1
+                    fits = size <= MAX_ROW_BYTES or batch.slice(index, 1).nbytes <= MAX_ROW_BYTES
+                    yield f"{name} row {number}", checked(row if fits else BadRow(TOO_LARGE))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{name} is a damaged Parquet file ({error}). Copy it again.") from None
