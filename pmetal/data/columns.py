@@ -49,10 +49,9 @@ def layout_of(columns: tuple[str, ...], flags: ColumnFlags) -> Layout:
         return tuple(address for name in names if (address := _address(name, columns)))
 
     gold = find(flags.gold) if flags.gold else find(*GOLD)
-    if flags.prompt:
-        prompt = find(flags.prompt)
-    else:  # With no column for the answer, a conversation's last turn is the only one there is.
-        prompt = find(*PROMPT) if gold else find(*CHAT, *PROMPT)
+    # With no column for the answer, a conversation's last turn is the only one there is.
+    prompts = PROMPT if gold else (*CHAT, *(name for name in PROMPT if name not in CHAT))
+    prompt = find(flags.prompt) if flags.prompt else find(*prompts)
     # Whichever of the two the user named is not also recognised as the other.
     if flags.prompt and not flags.gold:
         gold = tuple(address for address in gold if address not in prompt)

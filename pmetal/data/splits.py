@@ -81,6 +81,9 @@ class Listing:
         if config and not declared:
             files = [file for file in files if config in PurePosixPath(file).parts[:-1]] or files
         splits = _declared_splits(declared, files) if declared else _splits_by_name(files)
+        if names == ("train",) and len(splits) == 1 and "train" not in splits:
+            names = tuple(splits)
+            log.warning("%s has no train split; reading its only one, %r.", self.name, *names)
         for name in names:
             standard = next((split for split, words in _WORDS.items() if name in words), None)
             found = splits.get(name) or splits.get(standard or name)

@@ -43,7 +43,7 @@ _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\x81\x8d-\x90\x9d]|[a-z][\x8a\x9f\x
 
 
 def open_text(path: Path, name: str) -> TextIO:
-    """Line ends become \\n. Bytes that are not UTF-8 become surrogates, and spoil only their row."""
+    """Line ends become \\n. Bytes that are not UTF-8 become surrogates, and spoil one row."""
     with path.open("rb") as file:
         packed = file.read(2) == b"\x1f\x8b"
     if packed:
