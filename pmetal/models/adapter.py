@@ -1,0 +1,49 @@
+"""A LoRA adapter, and its files in mlx-lm's format."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+
+from pmetal.files import write_atomically
+from pmetal.models.tensors import tensor_bytes
+
+WEIGHTS_FILE = "adapters.safetensors"
+CONFIG_FILE = "adapter_config.json"
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """An adapted layer gives `linear(x) + scale * x @ lora_a @ lora_b`; `scale` is alpha / rank."""
+
+    weights: dict[str, mx.array]  # "model.layers.0.self_attn.q_proj.lora_a" is [inputs, rank]
+    scale: float
+
+    @property
+    def layers(self) -> list[str]:
+        return [name.removesuffix(".lora_a") for name in self.weights if name.endswith(".lora_a")]
+
+    @property
+    def rank(self) -> int:
+        first = self.weights[f"{self.layers[0]}.lora_a"]
+        return first.shape[1]  # an expert layer's is [experts, rank, inputs]
+
+
+def write_adapter(folder: Path, adapter: Adapter, model: str, blocks: int) -> None:
+    keys = sorted({re.sub(r"^.*?\.\d+\.", "", layer) for layer in adapter.layers})
+    config = {
+        "fine_tune_type": "lora",
+        "model": model,
+        "num_layers": blocks,
+        "lora_parameters": {
+            "rank": adapter.rank,
+            "scale": adapter.scale,
+            "dropout": 0.0,  # mlx-lm would apply it while generating, unless put in eval mode
+            "keys": keys,
+        },
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(folder / WEIGHTS_FILE, tensor_bytes(adapter.weights))
+    write_atomically(folder / CONFIG_FILE, json.dumps(config, indent=2) + "\n")

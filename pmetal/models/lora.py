@@ -1,0 +1,117 @@
+"""LoRA layers that can be switched off, with dropout that is keyed like the sampler's noise."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_unflatten
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
+from mlx_lm.tuner.lora import LoRASwitchLinear
+
+from pmetal.errors import InputError
+from pmetal.ops.noise import as_words, key_of, random_bits
+
+_DENSE = (nn.Linear, nn.QuantizedLinear)
+_EXPERTS = (SwitchLinear, QuantizedSwitchLinear)
+
+
+@dataclass
+class Switches:
+    """Shared by all of a model's LoRA layers, whose callers pass them nothing but `x`."""
+
+    enabled: bool = True
+    dropout: float = 0.0
+    # [..., 2], one for each position of `x`; None for no dropout. `nn.Dropout` will not do: it
+    # draws anew when a block is recomputed, and between the old and the new log-probs.
+    token_keys: mx.array | None = None
+
+    @contextlib.contextmanager
+    def keyed(self, token_keys: mx.array | None) -> Iterator[None]:
+        self.token_keys = token_keys
+        try:
+            yield
+        finally:
+            self.token_keys = None
+
+
+class LoRA(nn.Module):
+    def __init__(
+        self, linear: nn.Module, rank: int, scale: float, switches: Switches, name: str
+    ) -> None:
+        super().__init__()
+        outputs, inputs = linear.weight.shape
+        inputs = inputs * 32 // linear.bits if isinstance(linear, nn.QuantizedLinear) else inputs
+        self.linear, self.scale, self.switches = linear, scale, switches
+        self.lora_a, self.lora_b = mx.zeros((inputs, rank)), mx.zeros((rank, outputs))
+        self._salt = as_words([key_of(name)])
+
+    def __call__(self, x: mx.array) -> mx.array:
+        y = self.linear(x)
+        if not self.switches.enabled:
+            return y
+        low = self._dropped(x) @ self.lora_a
+        return y + ((low * self.scale) @ self.lora_b).astype(y.dtype)
+
+    def _dropped(self, x: mx.array) -> mx.array:
+        keys, rate = self.switches.token_keys, self.switches.dropout
+        if keys is None or keys.size // 2 != math.prod(x.shape[:-1]):
+            return x
+        keys = keys.reshape(*x.shape[:-1], 2) ^ self._salt
+        noise = random_bits(keys, mx.arange(x.shape[-1], dtype=mx.uint32))
+        return x * (noise >= mx.array(int(rate * 2**32), mx.uint32)) / (1 - rate)
+
+
+class ExpertLoRA(LoRASwitchLinear):
+    """Has no dropout: an expert's inputs are sorted, and no longer line up with their keys."""
+
+    switches: Switches
+
+    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        layer = super().__call__ if self.switches.enabled else self.linear
+        return layer(x, indices, sorted_indices=sorted_indices)
+
+
+def target_layers(model: nn.Module, blocks: Sequence[nn.Module], targets: str | None) -> list[str]:
+    """The paths of the blocks' linear layers whose names end with one of `targets`."""
+    inside = {id(module) for block in blocks for module in block.modules()}
+    linear = sorted(
+        path
+        for path, module in model.named_modules()
+        if id(module) in inside and isinstance(module, _DENSE + _EXPERTS)
+    )
+    endings = ["." + name for name in (targets or "").replace(",", " ").split()]
+    for ending in endings:
+        if not any(path.endswith(ending) for path in linear):
+            names = ", ".join(sorted({path.rpartition(".")[2] for path in linear}))
+            raise InputError(f"--lora-targets: the model has no {ending[1:]!r}. It has {names}.")
+    return [path for path in linear if not endings or path.endswith(tuple(endings))]
+
+
+def attach(
+    model: nn.Module, paths: Iterable[str], rank: int, scale: float, switches: Switches, seed: int
+) -> None:
+    """Freezes the model, and adapts the layers at `paths`. The first weights are as PEFT's."""
+    model.freeze()
+    modules = dict(model.named_modules())
+    adapted = []
+    for path in paths:
+        linear = modules.get(path)
+        if isinstance(linear, _DENSE):
+            layer = LoRA(linear, rank, scale, switches, path)
+            inputs = layer.lora_a.shape[0]
+        elif isinstance(linear, _EXPERTS):
+            layer = ExpertLoRA(linear.input_dims, linear.output_dims, linear.num_experts, rank)
+            layer.linear, layer.scale, layer.switches = linear, scale, switches
+            inputs = linear.input_dims
+        else:
+            raise InputError(
+                f"The adapter changes {path}, which is no linear layer of this model. "
+                "Give --model the model that it was trained on."
+            )
+        bound, key = inputs**-0.5, mx.random.key(key_of(seed, path))
+        layer.lora_a = mx.random.uniform(-bound, bound, layer.lora_a.shape, key=key)
+        adapted.append((path, layer))
+    model.update_modules(tree_unflatten(adapted))

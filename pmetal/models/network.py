@@ -1,0 +1,162 @@
+"""Runs mlx-lm's decoder blocks, unchanged, over tokens packed end to end.
+
+To a block, each token is a batch row of length one with its own rotary offset, so nothing outside
+attention computes padding. A `Layout` says which tokens attend to which: that is all that differs
+between a prefill, a decode step and a training pass. What we assume of mlx-lm's internals is here.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from pmetal.models.head import Head
+from pmetal.models.lora import Switches
+from pmetal.records import Prompt
+
+# `run(arrange, state)` calls a recurrent block. `arrange` takes a packed [tokens, ...] array to the
+# [rows, length, ...] that the block is to see, and `state` is mlx-lm's cache for those rows.
+Arrange = Callable[[mx.array], mx.array]
+RunRecurrent = Callable[[Arrange, Any], mx.array]
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive tokens of a sequence that begins with `prompt`."""
+
+    prompt: Prompt
+    start: int
+    length: int
+
+
+class Layout(Protocol):
+    @property
+    def spans(self) -> Sequence[Span]: ...
+
+    def attend(
+        self, layer: int, q: mx.array, k: mx.array, v: mx.array, scale: float, window: int | None
+    ) -> mx.array:
+        """Each of q, k, v and the result is [tokens, heads, head size]."""
+
+    def recur(self, layer: int, run: RunRecurrent) -> mx.array:
+        """The recurrent block's output, [tokens, hidden]."""
+
+
+@dataclass(frozen=True)
+class Embedded:
+    hidden: mx.array  # [tokens, 1, hidden]
+    positions: mx.array  # [tokens]
+
+
+class Network:
+    """The text policy. A vision policy overrides `embed` and `call_block`."""
+
+    FAMILIES = frozenset(
+        {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe"}
+        | {"gemma3", "gemma3_text"}
+    )
+
+    def __init__(self, model: nn.Module, switches: Switches) -> None:
+        self.model, self.switches = model, switches
+        text = getattr(model, "language_model", model)
+        self.decoder = getattr(text, "model", text)
+        self.blocks: list[nn.Module] = self.decoder.layers
+        self.head = Head(text["lm_head"] if "lm_head" in text else self.decoder.embed_tokens)
+        self.recurrent = [getattr(block, "is_linear", False) for block in self.blocks]
+        self._windows = [self._window(block) for block in self.blocks]
+
+    def hidden(
+        self,
+        ids: mx.array,
+        layout: Layout,
+        wanted: mx.array | None = None,
+        token_keys: mx.array | None = None,
+        recompute: bool = False,
+    ) -> mx.array:
+        """What the head reads, for the packed tokens at `wanted`: [wanted, hidden]."""
+        embedded = self.embed(ids, layout.spans)
+        h = embedded.hidden
+        for layer, block in enumerate(self.blocks):
+            if recompute:
+                # One checkpoint spans prompts and completions, so no K or V escapes it.
+                def run(weights: Any, h: mx.array, layer: int = layer) -> mx.array:
+                    self.blocks[layer].update(weights)
+                    return self._run(layer, h, embedded, layout, token_keys)
+
+                h = mx.checkpoint(run)(block.trainable_parameters(), h)
+            else:
+                h = self._run(layer, h, embedded, layout, token_keys)
+        h = h.squeeze(1)
+        return self.decoder.norm(h if wanted is None else h[wanted])
+
+    def embed(self, ids: mx.array, spans: Sequence[Span]) -> Embedded:
+        h = self.decoder.embed_tokens(ids[:, None])
+        if self.model.model_type.startswith("gemma3"):
+            h *= mx.array(h.shape[-1] ** 0.5, mx.bfloat16).astype(h.dtype)
+        ranges = [np.arange(span.start, span.start + span.length, dtype=np.int32) for span in spans]
+        return Embedded(h, mx.array(np.concatenate(ranges)))
+
+    def call_block(self, layer: int, h: mx.array, embedded: Embedded, cache: Any) -> mx.array:
+        return self.blocks[layer](h, None, cache)
+
+    def _run(
+        self, layer: int, h: mx.array, embedded: Embedded, layout: Layout, keys: mx.array | None
+    ) -> mx.array:
+        block = self.blocks[layer]
+
+        def run_recurrent(arrange: Arrange, state: Any) -> mx.array:
+            with self.switches.keyed(None if keys is None else arrange(keys)):
+                return block(arrange(h.squeeze(1)), None, state)
+
+        def attend(q: mx.array, k: mx.array, v: mx.array, *_: Any, **options: Any) -> mx.array:
+            q, k, v = q.squeeze(2), k.squeeze(2), v.squeeze(2)
+            return layout.attend(layer, q, k, v, options["scale"], self._windows[layer])[:, :, None]
+
+        if self.recurrent[layer]:
+            return layout.recur(layer, run_recurrent)[:, None]
+        with _attention_of(block, attend), self.switches.keyed(keys):
+            return self.call_block(layer, h, embedded, _PassThrough(embedded.positions))
+
+    def _window(self, block: nn.Module) -> int | None:
+        if getattr(block, "use_sliding", False):
+            return self.decoder.sliding_window
+        if getattr(block.get("self_attn"), "is_sliding", False):
+            return self.decoder.window_size
+        return None
+
+
+@dataclass(frozen=True)
+class _PassThrough:
+    """The cache that a block sees. The layout, which sees the queries too, does the storing."""
+
+    offset: mx.array
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        return keys, values
+
+
+@contextlib.contextmanager
+def _attention_of(block: nn.Module, attend: Callable[..., mx.array]) -> Iterator[None]:
+    names = vars(sys.modules[type(block.self_attn).__module__])
+    original = names["scaled_dot_product_attention"]
+    names["scaled_dot_product_attention"] = attend
+    try:
+        yield
+    finally:
+        names["scaled_dot_product_attention"] = original
+
+
+def causal_attention(
+    q: mx.array, k: mx.array, v: mx.array, scale: float, window: int | None
+) -> mx.array:
+    """For [rows, heads, length, head size], where the queries are the last positions of the keys."""
+    mask: str | mx.array = "causal"  # Metal's fused backward pass takes no array mask
+    if window and k.shape[2] > window:
+        distance = mx.arange(k.shape[2] - q.shape[2], k.shape[2])[:, None] - mx.arange(k.shape[2])
+        mask = (distance >= 0) & (distance < window)
+    return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask)

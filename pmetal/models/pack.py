@@ -1,0 +1,167 @@
+"""Lays out a training pass: each group's prompt once, then its distinct completions, unpadded."""
+
+import bisect
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.models.cache import ArraysCache
+
+from pmetal.models.network import RunRecurrent, Span, causal_attention
+from pmetal.ops.noise import as_words, key_of
+from pmetal.records import Group, Prompt, Turn
+
+Ids = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Tree:
+    """The distinct sequences that some turns of one group are read from."""
+
+    prompt: Prompt
+    draw: int
+    trunk: Ids  # what they all begin with
+    branches: list[Ids]  # what follows; none begins another; longest first
+
+    @classmethod
+    def of(cls, group: Group, turns: Sequence[Turn]) -> "Tree":
+        contexts = list({turn.context for turn in turns})
+        trunk = tuple(os.path.commonprefix(contexts))  # type: ignore[arg-type]
+        ordered = sorted({_inputs(turn)[len(trunk) :] for turn in turns} - {()})
+        followers = itertools.zip_longest(ordered, ordered[1:], fillvalue=())
+        branches = [ids for ids, following in followers if following[: len(ids)] != ids]
+        return cls(group.prompt, group.draw.number, trunk, sorted(branches, key=len, reverse=True))
+
+    @property
+    def size(self) -> int:
+        return len(self.trunk) + sum(map(len, self.branches))
+
+
+class Pack:
+    """A `Layout` for the log-probs of some groups' turns."""
+
+    def __init__(self, members: Sequence[tuple[Group, Sequence[Turn]]]) -> None:
+        self.trees = [Tree.of(group, turns) for group, turns in members]
+        self.spans: list[Span] = []
+        self._pieces: list[_Piece] = []
+        ids: list[int] = []
+        targets: dict[tuple[int, int], int] = {}  # (packed position, next token) -> its number
+        order: list[int] = []
+        for tree, (_, turns) in zip(self.trees, members, strict=True):
+            trunk_at, branch_at = len(ids), {}
+            ids += tree.trunk
+            self.spans.append(Span(tree.prompt, 0, len(tree.trunk)))
+            for branch in tree.branches:
+                branch_at[branch] = len(ids)
+                ids += branch
+                self.spans.append(Span(tree.prompt, len(tree.trunk), len(branch)))
+            self._pieces += [_Piece([len(tree.trunk)], is_trunk=True)] if tree.trunk else []
+            self._pieces += _bundles(tree)
+
+            ordered, shared = sorted(tree.branches), len(tree.trunk)
+            for turn in turns:
+                rest = _inputs(turn)[shared:]
+                at = branch_at[ordered[bisect.bisect_left(ordered, rest)]] if rest else 0
+                for position, token in enumerate(turn.ids, start=len(turn.context) - 1):
+                    place = trunk_at + position if position < shared else at + position - shared
+                    order.append(targets.setdefault((place, token), len(targets)))
+
+        self.ids = mx.array(ids, mx.int32)
+        self.places, self.tokens = mx.array(list(targets), mx.int32).T  # of each distinct target
+        self.order = mx.array(order, mx.int32)  # the target of each token of each turn
+        self._cuts = list(itertools.accumulate(piece.size for piece in self._pieces))[:-1]
+
+    def token_keys(self, seed: int) -> mx.array:
+        """[tokens, 2]. Each depends on the text up to its token, and not on how that is packed."""
+        keys: list[int] = []
+        for tree in self.trees:
+            trunk = list(itertools.accumulate(tree.trunk, key_of, initial=key_of(seed, tree.draw)))
+            keys += trunk[1:]
+            for branch in tree.branches:
+                keys += list(itertools.accumulate(branch, key_of, initial=trunk[-1]))[1:]
+        return as_words(keys)
+
+    def attend(
+        self, layer: int, q: mx.array, k: mx.array, v: mx.array, scale: float, window: int | None
+    ) -> mx.array:
+        outputs = []
+        trunk: list[mx.array] = []
+        for piece, *packed in zip(self._pieces, *map(self._split, (q, k, v)), strict=True):
+            queries, *kv = (piece.pad(x).swapaxes(1, 2) for x in packed)
+            if piece.is_trunk:
+                trunk = kv
+            elif piece.has_trunk:
+                pairs = zip(trunk, kv, strict=True)
+                kv = [mx.concatenate([_repeat(t, len(own)), own], axis=2) for t, own in pairs]
+            mixed = causal_attention(queries, kv[0], kv[1], scale, window)
+            outputs.append(piece.unpad(mixed.swapaxes(1, 2)))
+        return mx.concatenate(outputs)
+
+    def recur(self, layer: int, run: RunRecurrent) -> mx.array:
+        outputs = []
+        trunk = ArraysCache(2)
+        for number, piece in enumerate(self._pieces):
+            state = ArraysCache(2)
+            if piece.is_trunk:
+                trunk = state
+            elif piece.has_trunk:
+                state.cache = [_repeat(x, len(piece.lengths)) for x in trunk.cache]
+
+            def arrange(x: mx.array, number: int = number) -> mx.array:
+                return self._pieces[number].pad(self._split(x)[number])
+
+            outputs.append(piece.unpad(run(arrange, state)))
+        return mx.concatenate(outputs)
+
+    def _split(self, x: mx.array) -> list[mx.array]:
+        return mx.split(x, self._cuts) if self._cuts else [x]
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Rows that share one attention call, padded on the right: a trunk, or some of its branches."""
+
+    lengths: list[int]
+    is_trunk: bool = False
+    has_trunk: bool = False
+
+    @property
+    def size(self) -> int:
+        return sum(self.lengths)
+
+    def pad(self, x: mx.array) -> mx.array:
+        x = x[self._indices[0]] if self._indices else x
+        return mx.unflatten(x, 0, (len(self.lengths), -1))
+
+    def unpad(self, x: mx.array) -> mx.array:
+        x = x.flatten(0, 1)
+        return x[self._indices[1]] if self._indices else x
+
+    @cached_property
+    def _indices(self) -> tuple[mx.array, mx.array] | None:
+        real = (np.arange(self.lengths[0]) < np.array(self.lengths)[:, None]).ravel()
+        if real.all():
+            return None
+        return mx.array(real.cumsum(dtype=np.int32) - 1), mx.array(np.flatnonzero(real), mx.int32)
+
+
+def _bundles(tree: Tree) -> list[_Piece]:
+    """Branches of like length go together, so that padding never doubles attention's work."""
+    bundles: list[list[int]] = []
+    for length in map(len, tree.branches):
+        if not bundles or 2 * length < bundles[-1][0]:
+            bundles.append([])
+        bundles[-1].append(length)
+    return [_Piece(lengths, has_trunk=bool(tree.trunk)) for lengths in bundles]
+
+
+def _inputs(turn: Turn) -> Ids:
+    return turn.context + turn.ids[:-1]  # nothing is predicted from the last token
+
+
+def _repeat(x: mx.array, rows: int) -> mx.array:
+    return mx.broadcast_to(x, (rows, *x.shape[1:]))

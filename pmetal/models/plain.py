@@ -1,0 +1,50 @@
+"""The plain route, for a model whose insides we do not know: call it whole, a sequence at a time."""
+
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.cache import make_prompt_cache
+
+from pmetal.models.head import Head
+from pmetal.models.lora import Switches
+from pmetal.models.pack import Pack
+
+
+class PlainNetwork:
+    def __init__(self, model: nn.Module, switches: Switches) -> None:
+        self.model, self.switches = model, switches
+        self.blocks: list[nn.Module] = model.layers
+        self.head = Head(None)
+
+    def make_cache(self) -> list[Any]:
+        return make_prompt_cache(self.model)
+
+    def hidden(
+        self,
+        ids: mx.array,
+        layout: Pack,
+        wanted: mx.array,
+        token_keys: mx.array | None = None,
+        recompute: bool = False,
+    ) -> mx.array:
+        """As `Network.hidden`, but these are the logits themselves."""
+
+        def run(weights: Any, places: mx.array) -> mx.array:
+            self.model.update(weights)
+            with self.switches.keyed(None if token_keys is None else token_keys[places]):
+                return self.model(ids[places][None])[0]
+
+        weights = self.model.trainable_parameters()
+        call = mx.checkpoint(run) if recompute else run
+        logits, start = [], 0
+        for tree in layout.trees:
+            trunk = mx.arange(start, start + len(tree.trunk))
+            start += len(trunk)
+            for number, branch in enumerate(tree.branches or [()]):
+                whole = call(
+                    weights, mx.concatenate([trunk, mx.arange(start, start + len(branch))])
+                )
+                logits.append(whole[len(trunk) :] if number else whole)
+                start += len(branch)
+        return mx.concatenate(logits)[wanted]

@@ -1,0 +1,60 @@
+"""The one loss. It sees only tokens that the policy wrote, end to end, so nothing is masked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from pmetal.objective.batch import Sample
+from pmetal.objective.presets import Algorithm
+
+IMPORTANCE_CAP = 3.0
+
+
+@dataclass(frozen=True)
+class Baselines:
+    """Other log-probs of the same tokens, each [tokens]."""
+
+    old: mx.array | None = None  # at the step's start; None while nothing has been updated
+    reference: mx.array | None = None  # None at beta 0
+    sampler: mx.array | None = None  # None for text that no sampler wrote
+
+
+def policy_loss(
+    logprobs: mx.array, baselines: Baselines, samples: Sequence[Sample], algorithm: Algorithm
+) -> tuple[mx.array, dict[str, mx.array]]:
+    """These samples' part of the minibatch's loss, and statistics summed over their tokens."""
+    lengths = [sample.completion.length for sample in samples]
+    owner = mx.array(np.repeat(np.arange(len(samples), dtype=np.int32), lengths))
+    advantage = mx.array([sample.advantage for sample in samples], mx.float32)[owner]
+    weight = mx.array([sample.weight for sample in samples], mx.float32)[owner]
+
+    old = mx.stop_gradient(logprobs) if baselines.old is None else baselines.old
+    log_ratio = logprobs - old
+    if algorithm.ratio_level == "sequence":
+        summed = mx.zeros(len(samples)).at[owner].add(log_ratio)
+        ratio = mx.exp(summed / mx.array(lengths))[owner]
+    else:
+        ratio = mx.exp(log_ratio)
+
+    low, high = algorithm.ratio_bounds
+    clipped = (ratio > high) & (advantage > 0)
+    if algorithm.surrogate == "cispo":
+        losses = -mx.stop_gradient(mx.minimum(ratio, high)) * advantage * logprobs
+    else:  # -min(r A, clip(r) A)
+        clipped |= (ratio < low) & (advantage < 0)
+        bounded = mx.stop_gradient(mx.clip(ratio, low, high))
+        losses = -mx.where(clipped, bounded, ratio) * advantage
+    sums = {"clip_ratio/region_mean": clipped.sum()}
+
+    if baselines.sampler is not None:
+        gap = old - baselines.sampler
+        losses *= mx.minimum(mx.exp(gap), IMPORTANCE_CAP)
+        sums["sampling/logp_diff_mean"] = mx.abs(gap).sum()
+    if baselines.reference is not None:
+        drift = baselines.reference - logprobs
+        kl = (mx.expm1(drift) - drift) * mx.exp(log_ratio)  # k3, times the token's ratio
+        losses += algorithm.beta * kl
+        sums["kl"] = kl.sum()
+    return (losses * weight).sum(), sums

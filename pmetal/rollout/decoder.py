@@ -1,0 +1,197 @@
+"""The engine's tensors: prefill and decode passes over a shared-prefix KV cache."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+from mlx_lm.models.cache import ArraysCache
+
+from pmetal.models.network import Network, RunRecurrent, Span, causal_attention
+from pmetal.ops.attention import Reach, decode_attention
+from pmetal.rollout.history import History, Past
+from pmetal.rollout.rows import Feed, Prefix, Row
+from pmetal.rollout.shelf import Shelf
+
+_GROWTH = 64  # positions; the least by which a row's storage grows
+
+
+@dataclass
+class _Prefilled:
+    length: int = 0
+    past: Past = field(default_factory=dict)  # unquantised, until the prompt is whole
+    states: dict[int, ArraysCache] = field(default_factory=dict)  # of recurrent layers
+    logits: mx.array | None = None  # [vocab], for the first token
+
+
+class Decoder:
+    def __init__(self, network: Network, kv_bits: int | None, history_bytes: float = 0) -> None:
+        self.network = network
+        self.can_roll_back = not any(network.recurrent)
+        self._prefixes, self._suffixes = Shelf(kv_bits), Shelf(kv_bits)
+        self._prefilled: dict[Prefix, _Prefilled] = {}
+        self._history = History(history_bytes)
+        self._states: dict[int, ArraysCache] = {}  # of recurrent layers, for these rows:
+        self._state_rows: list[Row] = []
+
+    @property
+    def arrays(self) -> list[mx.array]:
+        """All that is carried from pass to pass. Left lazy, it would chain into one huge graph."""
+        states = [self._states, *(prefilled.states for prefilled in self._prefilled.values())]
+        recurrent = [x for by_layer in states for state in by_layer.values() for x in state.cache]
+        return self._prefixes.arrays + self._suffixes.arrays + recurrent
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in self.arrays)
+
+    def begin(self, prefix: Prefix) -> int:
+        """How many of the prompt's tokens need no prefill, because an earlier turn had them."""
+        if prefix not in self._prefilled:
+            self._prefilled[prefix] = _Prefilled(*self._history.find(prefix.prompt.ids[:-1]))
+        return self._prefilled[prefix].length
+
+    def prefill(self, chunks: Sequence[tuple[Prefix, int]]) -> None:
+        """Reads the next `count` tokens of each prompt, in one pass."""
+        entries = [self._prefilled[prefix] for prefix, _ in chunks]
+        spans = [Span(p.prompt, e.length, n) for (p, n), e in zip(chunks, entries, strict=True)]
+        ids = [token for s in spans for token in s.prompt.ids[s.start : s.start + s.length]]
+        layout = _Prefill(spans, entries)
+        hidden = self.network.hidden(mx.array(ids), layout, mx.array(layout.ends) - 1)
+
+        for entry, span in zip(entries, spans, strict=True):
+            entry.length += span.length
+        whole = [n for n, (prefix, _) in enumerate(chunks) if entries[n].length == prefix.length]
+        if whole:
+            self._prefixes.reserve({chunks[n][0]: entries[n].length for n in whole})
+            for n, logits in zip(whole, self.network.head(hidden[mx.array(whole)]), strict=True):
+                self._store(chunks[n][0], logits)
+        mx.eval(self.arrays, [(entry.past, entry.logits) for entry in entries])
+
+    def first_logits(self, prefix: Prefix) -> mx.array:
+        logits = self._prefilled[prefix].logits
+        assert logits is not None
+        return logits
+
+    def decode(self, feeds: Sequence[Feed], ids: mx.array) -> mx.array:
+        """Reads the feeds' tokens, packed in `ids`, and gives the logits after each one."""
+        self._suffixes.reserve({feed.row: _room(feed) for feed in feeds})
+        self._line_up_states([feed.row for feed in feeds])
+        layout = _Decode(feeds, self._prefixes, self._suffixes, self._states)
+        return self.network.head(self.network.hidden(ids, layout))
+
+    def release(self, row: Row) -> None:
+        if row.request.keep_history and row.ids and self.can_roll_back:
+            self._history.keep(row.prefix.prompt.ids + tuple(row.ids[:-1]), self._past(row))
+        self._suffixes.release(row)
+        if not row.prefix.rows:
+            self._prefixes.release(row.prefix)
+            self._prefilled.pop(row.prefix, None)
+        if not self._prefilled:
+            self._states, self._state_rows = {}, []
+
+    def forget(self) -> None:
+        """For when the weights have changed."""
+        self._history.clear()
+
+    def _store(self, prefix: Prefix, logits: mx.array) -> None:
+        entry = self._prefilled[prefix]
+        slots = mx.full(prefix.length, self._prefixes.slots[prefix], mx.int32)
+        for layer, (k, v) in entry.past.items():
+            self._prefixes.write(layer, slots, mx.arange(prefix.length), k, v)
+        entry.past, entry.logits = {}, logits
+
+    def _past(self, row: Row) -> Past:
+        past = {}
+        for layer in self._prefixes.layers:
+            parts = [self._prefixes.read(layer, row.prefix, row.prefix.length)]
+            if len(row.ids) > 1:
+                parts.append(self._suffixes.read(layer, row, len(row.ids) - 1))
+            past[layer] = [mx.contiguous(mx.concatenate(list(x))) for x in zip(*parts, strict=True)]
+        return past
+
+    def _line_up_states(self, rows: list[Row]) -> None:
+        """Rows keep their order, and newcomers join at the end with their prompt's state."""
+        if self.can_roll_back or rows == self._state_rows:
+            return
+        staying = [self._state_rows.index(row) for row in rows if row in self._state_rows]
+        joining = [self._prefilled[row.prefix].states for row in rows[len(staying) :]]
+        for layer in self._prefilled[rows[0].prefix].states:
+            parts = [states[layer].cache for states in joining]
+            if staying:
+                parts.insert(0, [x[mx.array(staying)] for x in self._states[layer].cache])
+            state = self._states[layer] = ArraysCache(2)
+            state.cache = [mx.concatenate(list(x)) for x in zip(*parts, strict=True)]
+        self._state_rows = rows
+
+
+def _room(feed: Feed) -> int:
+    """Storage doubles as it grows, so that copying it costs a constant for each token."""
+    room = _GROWTH
+    while room < feed.start + feed.count:
+        room *= 2
+    return min(room, feed.row.request.max_tokens)
+
+
+class _Prefill:
+    """Each span attends to itself, and to the earlier chunks of its prompt."""
+
+    def __init__(self, spans: list[Span], entries: list[_Prefilled]) -> None:
+        self.spans = spans
+        self.ends = list(itertools.accumulate(span.length for span in spans))
+        self._parts = [
+            (slice(end - span.length, end), entry)
+            for span, end, entry in zip(spans, self.ends, entries, strict=True)
+        ]
+
+    def attend(
+        self, layer: int, q: mx.array, k: mx.array, v: mx.array, scale: float, window: int | None
+    ) -> mx.array:
+        outputs = []
+        for tokens, entry in self._parts:
+            kv = [k[tokens], v[tokens]]
+            if layer in entry.past:
+                kv = [mx.concatenate(list(x)) for x in zip(entry.past[layer], kv, strict=True)]
+            entry.past[layer] = kv
+            queries, keys, values = (x.swapaxes(0, 1)[None] for x in (q[tokens], *kv))
+            outputs.append(causal_attention(queries, keys, values, scale, window)[0].swapaxes(0, 1))
+        return mx.concatenate(outputs)
+
+    def recur(self, layer: int, run: RunRecurrent) -> mx.array:
+        def through(tokens: slice, entry: _Prefilled) -> mx.array:
+            return run(lambda x: x[None, tokens], entry.states.setdefault(layer, ArraysCache(2)))[0]
+
+        return mx.concatenate([through(*part) for part in self._parts])
+
+
+class _Decode:
+    """Each token attends to its prompt's slot, and to its row's slot up to itself."""
+
+    def __init__(
+        self,
+        feeds: Sequence[Feed],
+        prefixes: Shelf,
+        suffixes: Shelf,
+        states: dict[int, ArraysCache],
+    ) -> None:
+        self.spans = [
+            Span(f.row.prefix.prompt, f.row.prefix.length + f.start, f.count) for f in feeds
+        ]
+        self._prefixes, self._suffixes, self._states = prefixes, suffixes, states
+        rows = [feed.row for feed in feeds for _ in range(feed.count)]
+        at = [feed.start + offset for feed in feeds for offset in range(feed.count)]
+        self._prompt = Reach(
+            [prefixes.slots[row.prefix] for row in rows], [row.prefix.length for row in rows]
+        )
+        self._own = Reach([suffixes.slots[row] for row in rows], [position + 1 for position in at])
+        self._where = mx.array(self._own.slots), mx.array(at)
+
+    def attend(
+        self, layer: int, q: mx.array, k: mx.array, v: mx.array, scale: float, window: int | None
+    ) -> mx.array:
+        own = self._suffixes.write(layer, *self._where, k, v)
+        prompt = self._prefixes.layers[layer]
+        return decode_attention(q, prompt, self._prompt, own, self._own, scale, window)
+
+    def recur(self, layer: int, run: RunRecurrent) -> mx.array:
+        return run(lambda x: x[:, None], self._states[layer])[:, 0]

@@ -1,0 +1,94 @@
+"""KV storage: one slot for each owner, plain or quantised, written in place."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+
+import mlx.core as mx
+
+from pmetal.errors import InputError
+from pmetal.ops.attention import KV, Stored
+
+
+class Shelf:
+    """Each layer's keys and values, as [slots, kv heads, capacity, ...].
+
+    Lengths live on the host, so dropping a rejected draft or a finished row touches no tensor.
+    """
+
+    def __init__(self, bits: int | None) -> None:
+        self.bits = bits
+        self.layers: dict[int, KV] = {}
+        self.slots: dict[Hashable, int] = {}
+        self._room: dict[Hashable, int] = {}
+        self._size = self._capacity = 0
+
+    @property
+    def arrays(self) -> list[mx.array]:
+        return [part for kv in self.layers.values() for part in kv.keys + kv.values]
+
+    def reserve(self, room: Mapping[Hashable, int]) -> None:
+        """Gives each owner a slot with this many positions. Others' slots may move."""
+        self._room.update(room)
+        size, capacity = len(self._room), max(self._room.values())
+        grows = size > self._size or capacity > self._capacity
+        if grows or size <= self._size // 2:
+            self._resize(size, capacity)
+        if newcomers := [owner for owner in room if owner not in self.slots]:
+            free = sorted(set(range(self._size)) - set(self.slots.values()))
+            self.slots.update(zip(newcomers, free, strict=False))
+
+    def release(self, owner: Hashable) -> None:
+        self.slots.pop(owner, None)
+        self._room.pop(owner, None)
+        if not self._room:
+            self.layers, self._size, self._capacity = {}, 0, 0
+
+    def write(
+        self, layer: int, slots: mx.array, positions: mx.array, k: mx.array, v: mx.array
+    ) -> KV:
+        """Stores k and v, [tokens, kv heads, head size], and returns the whole layer."""
+        group_size = 64 if k.shape[-1] % 64 == 0 else 32
+        if self.bits and k.shape[-1] % group_size:
+            raise InputError(
+                f"--grpo-kv-bits needs a head size that is a multiple of 32, and this model's is "
+                f"{k.shape[-1]}. Drop the flag."
+            )
+        new = [tuple(mx.quantize(x, group_size, self.bits)) if self.bits else (x,) for x in (k, v)]
+        if layer not in self.layers:
+            self.layers[layer] = KV(self._empty(new[0]), self._empty(new[1]), self.bits, group_size)
+        kv = self.layers[layer]
+        for stored, part in zip(kv.keys + kv.values, new[0] + new[1], strict=True):
+            stored[slots, :, positions] = part
+        return kv
+
+    def read(self, layer: int, owner: Hashable, length: int) -> list[mx.array]:
+        """An owner's first keys and values, unquantised: each [length, kv heads, head size]."""
+        kv = self.layers[layer]
+        both = [[x[self.slots[owner], :, :length] for x in parts] for parts in (kv.keys, kv.values)]
+        plain = [
+            mx.dequantize(*parts, group_size=kv.group_size, bits=kv.bits) if kv.bits else parts[0]
+            for parts in both
+        ]
+        return [x.swapaxes(0, 1) for x in plain]
+
+    def _empty(self, like: Stored) -> Stored:
+        return tuple(
+            mx.zeros((self._size, x.shape[1], self._capacity, x.shape[2]), x.dtype) for x in like
+        )
+
+    def _resize(self, size: int, capacity: int) -> None:
+        kept, length = list(self.slots.values()), min(capacity, self._capacity)
+        in_place = kept == list(range(self._size))
+
+        def moved(stored: Stored) -> Stored:
+            padding = [(0, size - len(kept)), (0, 0), (0, capacity - length), (0, 0)]
+            rows = slice(None) if in_place else mx.array(kept)
+            return tuple(mx.pad(x[:, :, :length][rows], padding) for x in stored)
+
+        for layer, kv in list(self.layers.items()):
+            if kept:
+                self.layers[layer] = replace(kv, keys=moved(kv.keys), values=moved(kv.values))
+            else:
+                del self.layers[layer]
+        self.slots = {owner: slot for slot, owner in enumerate(self.slots)}
+        self._size, self._capacity = size, capacity

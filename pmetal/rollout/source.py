@@ -1,0 +1,57 @@
+"""Where groups come from."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from pmetal.config.sections import SamplingSettings
+from pmetal.models.chat import Chat
+from pmetal.ops.noise import key_of
+from pmetal.records import Completion, Draw, Group, Problem
+from pmetal.rollout.engine import Engine
+from pmetal.rollout.rows import Request, Row, Sampling
+
+
+class Source(Protocol):
+    problems: Sequence[Problem]
+    engine: Engine
+
+    def start(self, draw: Draw, policy_version: int) -> None:
+        """Asks for a group. Others may be under way."""
+
+    def advance(self) -> list[Group]:
+        """Works for a moment, and returns the groups that this has finished."""
+
+
+class DatasetSource:
+    def __init__(
+        self,
+        problems: Sequence[Problem],
+        chat: Chat,
+        engine: Engine,
+        settings: SamplingSettings,
+        key: int,
+    ) -> None:
+        self.problems, self.engine = problems, engine
+        self._chat, self._settings, self._key = chat, settings, key
+        self._open: dict[Draw, tuple[int, list[Row]]] = {}
+
+    def start(self, draw: Draw, policy_version: int) -> None:
+        settings = self._settings
+        prompt = self._chat.render(self.problems[draw.index])
+        sampling = Sampling(settings.temperature, settings.top_k, settings.top_p)
+        keys = (key_of(self._key, draw.number, n) for n in range(settings.num_generations))
+        requests = (Request(prompt, key, settings.max_completion_length, sampling) for key in keys)
+        self._open[draw] = policy_version, [self.engine.submit(request) for request in requests]
+
+    def advance(self) -> list[Group]:
+        self.engine.step()
+        done = [draw for draw, (_, rows) in self._open.items() if all(row.finish for row in rows)]
+        return [self._group(draw, *self._open.pop(draw)) for draw in done]
+
+    def _group(self, draw: Draw, policy_version: int, rows: list[Row]) -> Group:
+        completions = tuple(
+            Completion((row.turn,), self._chat.decode(row.ids), truncated=row.finish == "length")
+            for row in rows
+        )
+        prompt = rows[0].request.prompt
+        return Group(self.problems[draw.index], prompt, completions, draw, policy_version)

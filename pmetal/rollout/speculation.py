@@ -1,0 +1,109 @@
+"""Decides how much to draft, from what drafts are measured to cost and to win on this device.
+
+A pass takes `fixed + each * positions` seconds. A drafted token costs `each`. If it is accepted
+it saves `each`, and also its row's share of `fixed`, which falls on the rows that are furthest
+behind, since they decide how many passes are left.
+"""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from pmetal.rollout.rows import Row
+
+_TRIAL = 8  # passes, after which drafting stops if it has lost time
+_LONGEST_REST = 512  # passes
+_LAG_SCALE = 6.0  # tokens; a row that is this far ahead counts for 1/e
+
+
+@dataclass(frozen=True)
+class Guess:
+    token: int
+    evidence: Hashable  # guesses with equal evidence are taken to be equally likely
+
+
+class Drafter(Protocol):
+    def guess(self, rows: Sequence[Row], most: Sequence[int]) -> list[list[Guess]]:
+        """For each row, up to `most` tokens that may come next."""
+
+    def release(self, row: Row) -> None:
+        """The row has finished."""
+
+
+class Speculation:
+    def __init__(self, drafter: Drafter, most: int) -> None:
+        self.drafter, self._most = drafter, most
+        self._record: defaultdict[Hashable, list[float]] = defaultdict(lambda: [1.0, 2.0])
+        self._timings: deque[tuple[int, float]] = deque(maxlen=64)  # positions, seconds
+        self._open: list[_Draft] = []
+        self._gains: list[float] = []  # seconds, for each pass of this trial
+        self._rest, self._next_rest = 0, 4 * _TRIAL
+
+    def is_on(self) -> bool:
+        """Asked once a pass. A rest lets the engine queue passes ahead, which drafting cannot."""
+        self._rest = max(0, self._rest - 1)
+        return not self._rest
+
+    def draft(self, rows: Sequence[Row], queue_is_empty: bool) -> dict[Row, list[int]]:
+        fixed, each = self._costs()
+        behind = max(row.room for row in rows)
+        lags = [math.exp((row.room - behind) / _LAG_SCALE) if queue_is_empty else 1 for row in rows]
+        guesses = self.drafter.guess(rows, [min(self._most, row.room - 1) for row in rows])
+        self._open = []
+        for row, lag, guessed in zip(rows, lags, guesses, strict=True):
+            worth = each + fixed * lag / sum(lags)
+            chances = np.cumprod([self._chance(guess) for guess in guessed])
+            count = int((chances * worth > each).sum())
+            self._open.append(_Draft(row, len(row.ids), guessed, count, worth))
+        return {d.row: [guess.token for guess in d.guesses[: d.count]] for d in self._open}
+
+    def settle(self, idle_s: float, pass_s: float) -> None:
+        """After the pass. The device was idle for `idle_s`, while the host drafted and queued."""
+        self._timings.append((sum(1 + draft.count for draft in self._open), pass_s))
+        each, gain = self._costs()[1], -idle_s
+        for draft in self._open:
+            written = draft.row.ids[draft.start :]
+            for guess, token in zip(draft.guesses, written, strict=False):  # those left out too
+                right, tried = self._record[guess.evidence]
+                self._record[guess.evidence] = [
+                    right * 0.99 + (guess.token == token),
+                    tried * 0.99 + 1,
+                ]
+            gain += (len(written) - 1) * draft.worth - draft.count * each
+        self._open = []
+
+        self._gains.append(gain)
+        if len(self._gains) >= _TRIAL and sum(self._gains) < 0:
+            self._rest, self._gains = self._next_rest, []
+            self._next_rest = min(2 * self._next_rest, _LONGEST_REST)
+        elif len(self._gains) == 4 * _TRIAL:  # what it has won carries it over a dry stretch
+            self._gains, self._next_rest = self._gains[2 * _TRIAL :], 4 * _TRIAL
+
+    def _chance(self, guess: Guess) -> float:
+        right, tried = self._record[guess.evidence]
+        return right / tried
+
+    def _costs(self) -> tuple[float, float]:
+        """A line through the recent passes. Until their sizes vary, it leans on 16 : 1."""
+        if not self._timings:
+            return 16.0, 1.0
+        positions, seconds = np.array(self._timings).T
+        size, time = positions.mean(), seconds.mean()
+        prior, doubt = time / (16 + size), (size / 2) ** 2
+        spread = positions - size
+        each = (spread @ (seconds - time) + doubt * prior) / (spread @ spread + doubt)
+        each = min(max(each, prior / 8), time / size)
+        return time - each * size, each
+
+
+@dataclass(frozen=True)
+class _Draft:
+    row: Row
+    start: int
+    guesses: list[Guess]
+    count: int  # of the guesses that the pass checks
+    worth: float  # seconds, for each one accepted
