@@ -132,7 +132,7 @@ class Health:
         if self._format_was_paid or self._mean("rewards/format/mean", SHORT) is None:
             return None
         remedy = (
-            "Warm-start with `pmetal train`, or raise --max-completion-length if blocks are cut off."
+            "Warm-start with `pmetal train`, or raise --max-completion-length if they are cut."
             if self._config.get("reasoning_rewards")
             else "Add --reasoning-rewards, which asks for one in the prompt."
         )

@@ -1,0 +1,135 @@
+"""Groups of completions, read back. Steps are found by bisection: the file can hold gigabytes."""
+
+import json
+import math
+import os
+import sys
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import BytesIO
+from itertools import groupby
+from typing import Any, BinaryIO
+
+from pmetal.errors import InputError
+from pmetal.reporting.history import History
+from pmetal.reporting.logs import Line, parse
+
+
+@dataclass(frozen=True)
+class Sample:
+    text: str
+    reward: float | None
+    advantage: float | None
+    terms: dict[str, float | None]
+    extracted: str | None
+    truncated: bool
+    length: float | None
+    failures: dict[str, str]
+    extra: dict[str, str]
+
+    def reasons(self, gold: str | None) -> list[str]:
+        """Why it earned what it did."""
+        reasons = []
+        if (accuracy := self.terms.get("accuracy")) is not None:
+            if self.extracted is None:
+                reasons.append("No answer was found.")
+            elif accuracy > 0:
+                reasons.append(f"Answered {self.extracted}, which is right.")
+            else:
+                reasons.append(f"Answered {self.extracted}, but the gold answer is {gold}.")
+        if self.truncated:
+            reasons.append("Cut off at the token limit.")
+        reasons += [f"{name} failed: {cause}" for name, cause in self.failures.items()]
+        if self.reward is None:
+            reasons.append("With no reward, it was left out of the update.")
+        return reasons
+
+
+@dataclass(frozen=True)
+class SampledGroup:
+    step: int
+    prompt: str
+    gold: str | None
+    samples: list[Sample]
+
+    @property
+    def has_spread(self) -> bool:
+        return len({sample.reward for sample in self.samples} - {None}) > 1
+
+
+def groups_at(run: History, step: int, most_characters: int = sys.maxsize) -> list[SampledGroup]:
+    """A longer text loses its middle: the question and the answer are at the ends."""
+    with _opened(run) as file:
+        size = file.seek(0, os.SEEK_END)
+
+        def step_after(offset: int) -> float:
+            return next((line["step"] for line in _lines_from(file, offset)), math.inf)
+
+        lines = []
+        for line in _lines_from(file, bisect_left(range(size), step, key=step_after)):
+            if line["step"] != step:
+                break
+            lines.append(line)
+    groups = [list(g) for _, g in groupby(lines, lambda x: (x.get("group"), x.get("prompt")))]
+    return [
+        SampledGroup(
+            step,
+            _clipped(group[0].get("prompt"), most_characters) or "",
+            _clipped(group[0].get("gold")),
+            [_sample(line, most_characters) for line in group],
+        )
+        for group in groups
+    ]
+
+
+@contextmanager
+def _opened(run: History) -> Iterator[BinaryIO]:
+    try:
+        with run.completions.open("rb") if run.completions.is_file() else BytesIO() as file:
+            yield file
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {run.completions}: {error.strerror}. Check its permissions."
+        ) from None
+
+
+def _lines_from(file: BinaryIO, offset: int) -> Iterator[Line]:
+    """The sound lines that start at `offset` or later."""
+    file.seek(max(offset - 1, 0))
+    if offset:
+        file.readline()
+    for raw in file:
+        if (line := parse(raw)) and type(line.get("step")) is int:
+            yield line
+
+
+def _sample(line: Line, most_characters: int) -> Sample:
+    def entries(key: str) -> list[tuple[str, Any]]:
+        return list(value.items()) if isinstance(value := line.get(key), dict) else []
+
+    return Sample(
+        text=_clipped(line.get("completion"), most_characters) or "",
+        reward=_number(line.get("reward")),
+        advantage=_number(line.get("advantage")),
+        terms={name: _number(value) for name, value in entries("rewards")},
+        extracted=_clipped(line.get("extracted")),
+        truncated=bool(line.get("truncated")),
+        length=_number(line.get("length")),
+        failures={name: _clipped(value) or "" for name, value in entries("failures")},
+        extra={name: _clipped(value) or "" for name, value in entries("extra")},
+    )
+
+
+def _number(value: Any) -> float | None:
+    return value if type(value) in (int, float) and abs(value) < 1e100 else None
+
+
+def _clipped(value: Any, most: int = 300) -> str | None:
+    if value is None:
+        return None
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]} [… {len(text) - most:,} characters …] {text[-most // 2 :]}"
