@@ -10,8 +10,9 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from pmetal import __version__, files
+from pmetal import __version__
 from pmetal.errors import InputError
+from pmetal.files import cache_folder, write_atomically
 from pmetal.ops import device, metal
 from pmetal.ops.metal import Variant
 
@@ -100,7 +101,7 @@ def try_afresh(variant: Variant) -> Trial:
     with contextlib.suppress(OSError):  # with no cache, the next run only repeats the trial
         path = _record(variant)
         path.parent.mkdir(parents=True, exist_ok=True)
-        files.write_atomically(path, json.dumps(dataclasses.asdict(trial)))
+        write_atomically(path, json.dumps(dataclasses.asdict(trial)))
     return trial
 
 
@@ -114,4 +115,4 @@ def _recall(variant: Variant) -> Trial | None:
 def _record(variant: Variant) -> Path:
     system = (device.name(), platform.release(), mx.__version__, __version__)  # type: ignore[attr-defined]
     digest = hashlib.sha256(repr((system, str(variant), metal.source(variant.kernel))).encode())
-    return files.cache_folder() / "kernels" / f"{variant.kernel}-{digest.hexdigest()[:24]}.json"
+    return cache_folder() / "kernels" / f"{variant.kernel}-{digest.hexdigest()[:24]}.json"

@@ -1,0 +1,79 @@
+"""Runs the shipped Metal source where there is no Apple GPU. See docs/kernels.md."""
+
+import collections
+import contextlib
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import mlx.core as mx
+
+from pmetal.ops import device, dispatch, metal, trials
+from tests.emulator.kernel import EmulatedKernel
+
+REAL_GPU = mx.metal.is_available()
+CHIP = {"device_name": "Emulated Apple GPU", "max_recommended_working_set_size": 12 << 30}
+
+
+class _Overlay(SimpleNamespace):
+    """`mlx.core` with a few names replaced, for one of our modules alone: mlx-lm sees the CPU."""
+
+    def __getattr__(self, name):
+        return getattr(mx, name)
+
+
+def pretend_mac(**replaced):
+    """Makes `pmetal.ops.device` see an Apple GPU, wherever it runs."""
+    answers = {
+        "metal": SimpleNamespace(is_available=lambda: True),
+        "default_device": lambda: SimpleNamespace(type=mx.gpu),
+        "device_info": lambda: CHIP,
+        "set_wired_limit": lambda limit: 0,
+    }
+    return mock.patch.object(device, "mx", _Overlay(**answers | replaced))
+
+
+def forget_choices():
+    """As in a new process."""
+    dispatch._passed.clear()
+    dispatch._replaced.clear()
+    dispatch._declined.clear()
+    metal._build.cache_clear()
+
+
+@contextlib.contextmanager
+def as_gpu(with_trials=False):
+    """Inside, pmetal believes that it is on a Mac and runs its kernels: emulated, or for real.
+
+    Yields a Counter of launches by kernel. Each kernel is taken to be right and twice as fast as
+    its twin; `with_trials` has it checked first, as on a user's machine. A KV buffer that MLX
+    would have to copy is an AssertionError.
+    """
+    launches = collections.Counter()
+    launch = metal.launch
+
+    def counted(variant, inputs, *args, **kwargs):
+        launches[variant.kernel] += 1
+        for name, x in inputs.items():
+            if name.startswith(("prefix", "suffix")):
+                assert memoryview(x).c_contiguous, f"MLX would copy {name} at every launch"
+        return launch(variant, inputs, *args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+
+        def patch(owner, name, value):
+            stack.enter_context(mock.patch.object(owner, name, value))
+
+        if not REAL_GPU:
+            stack.enter_context(pretend_mac())
+            patch(metal, "mx", _Overlay(fast=SimpleNamespace(metal_kernel=EmulatedKernel)))
+        if not with_trials:
+            patch(dispatch, "_recall", lambda variant: dispatch.Trial(None, 0.0, 2.0))
+        cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        patch(dispatch, "cache_folder", lambda: cache)
+        patch(trials, "speedup", lambda variant: 2.0)
+        patch(metal, "launch", counted)
+        forget_choices()
+        stack.callback(forget_choices)
+        yield launches
