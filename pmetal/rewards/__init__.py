@@ -1,1 +1,1 @@
-"""Groups in, scored groups out."""
+"""Group -> ScoredGroup: rules, users' functions and reward models, scored in the background."""

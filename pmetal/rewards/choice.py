@@ -1,0 +1,132 @@
+"""From settings to the list of weighted rewards."""
+
+import functools
+import importlib.util
+import logging
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pmetal.config.sections import RewardSettings
+from pmetal.errors import InputError
+from pmetal.rewards import rules
+from pmetal.rewards.accuracy import Accuracy
+from pmetal.rewards.function import UserFunction
+from pmetal.rewards.model import RewardModel
+from pmetal.rewards.reward import Reward, Weighted
+
+logger = logging.getLogger(__name__)
+
+# As shares of the main reward. Format, repetition and length together stay below it, so that a
+# right answer outranks every wrong one.
+_FORM_SHARE = 0.2
+_LENGTH_SHARE = 0.5
+_RESERVED = ("accuracy", "format", "repetition", "overlong", "task", "reward_model")
+
+
+def choose_rewards(
+    settings: RewardSettings,
+    *,
+    has_gold: bool,
+    reasoning: bool = False,
+    overlong: tuple[int, float] | None = None,
+    task: bool = False,
+) -> list[Weighted]:
+    """Starts no process. `overlong` is the token limit, and the part of it that is penalised."""
+    built_in: dict[str, Reward] = {
+        "accuracy": Accuracy(settings.reward_timeout),
+        "format": rules.Rule(rules.form),
+        "repetition": rules.Rule(rules.repetition),
+    }
+    if task:
+        built_in["task"] = rules.TaskReward()
+    chosen: dict[str, Weighted] = {}
+
+    def add(name: str, reward: Reward, weight: float = 1.0) -> None:
+        chosen.setdefault(name, Weighted(name, reward, weight))
+
+    seen: list[Any] = []
+    for spec in settings.reward:
+        source, weight = _split_weight(spec) if isinstance(spec, str) else (spec, 1.0)
+        if source in seen:
+            raise InputError(f"--reward {source} is given twice. Give it once, with @WEIGHT.")
+        seen.append(source)
+        if isinstance(source, str) and source in built_in:
+            add(source, built_in[source], weight)
+        else:
+            name = _distinct(_name(source, list(built_in)), [*chosen, *_RESERVED])
+            add(name, UserFunction(name, source, settings.reward_timeout), weight)
+
+    if "accuracy" in chosen and not has_gold:
+        raise InputError(
+            "The accuracy reward needs gold answers, and no row has one. "
+            "Name their column with --response-column."
+        )
+    if task:
+        add("task", built_in["task"])
+    elif has_gold and not settings.reward:
+        add("accuracy", built_in["accuracy"])
+    if settings.reward_model:
+        add("reward_model", RewardModel(settings), settings.reward_model_weight)
+    if not chosen:
+        remedy = "Name their column with --response-column, or give --reward or --reward-model."
+        if not reasoning:
+            raise InputError(f"There is nothing to reward: no row has a gold answer. {remedy}")
+        logger.warning("No row has a gold answer, so only the form is rewarded. %s", remedy)
+
+    main = abs(chosen["accuracy"].weight) if "accuracy" in chosen else 1.0
+    if reasoning:
+        add("format", built_in["format"], _FORM_SHARE * main)
+        add("repetition", built_in["repetition"], _FORM_SHARE * main)
+    if overlong and overlong[1] > 0:
+        add("overlong", rules.overlong(*overlong), _LENGTH_SHARE * main if reasoning else 1.0)
+    return list(chosen.values())
+
+
+def _split_weight(spec: str) -> tuple[str, float]:
+    source, at, text = spec.rpartition("@")
+    if not at or ":" in text:  # an @ in a folder's name
+        return spec, 1.0
+    try:
+        weight = float(text)
+    except ValueError:
+        weight = math.nan
+    if not math.isfinite(weight):
+        raise InputError(f"--reward {spec}: the weight must be a number, as in {source}@0.5.")
+    return source, weight
+
+
+def _name(source: str | Callable[..., Any], built_in: list[str]) -> str:
+    """Also refuses what can be seen to be missing without running the user's code."""
+    if not isinstance(source, str):
+        while isinstance(source, functools.partial):
+            source = source.func
+        return getattr(source, "__name__", type(source).__name__).strip("<>")
+    where, _, name = source.rpartition(":")
+    if not where or not name:
+        raise InputError(
+            f"Unknown reward {source!r}. "
+            f"Give one of {', '.join(built_in)}, or file.py:function, or module:function."
+        )
+    package = where.partition(".")[0]
+    if where.endswith(".py"):
+        if not Path(where).expanduser().is_file():
+            raise InputError(f"--reward {source}: there is no file {where}. Check the path.")
+    elif not package.isidentifier() or not _can_import(package):
+        raise InputError(
+            f"--reward {source}: there is no module {where}. Install it, or give file.py:function."
+        )
+    return name
+
+
+def _can_import(package: str) -> bool:
+    if package == "__main__":  # how config.toml names a function that was given in Python
+        return False
+    local = Path(package).is_dir() or Path(f"{package}.py").is_file()
+    return local or importlib.util.find_spec(package) is not None
+
+
+def _distinct(name: str, taken: list[str]) -> str:
+    candidates = [name, *(f"{name}_{number}" for number in range(2, len(taken) + 3))]
+    return next(candidate for candidate in candidates if candidate not in taken)

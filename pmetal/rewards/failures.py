@@ -1,0 +1,35 @@
+"""Tells a reward that is broken from one that stumbles."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from pmetal.errors import RunError
+from pmetal.records import ScoredGroup
+
+_STEPS = 3
+
+
+class FailureStreak:
+    """Ends a run in which one reward fails on half of the completions, three steps running."""
+
+    def __init__(self) -> None:
+        self._steps: dict[str, int] = {}
+
+    def observe(self, groups: Sequence[ScoredGroup]) -> None:
+        failures = [score.failures for group in groups for score in group.scores]
+        if not failures:
+            return
+        counts = Counter(name for failed in failures for name in failed)
+        self._steps = {
+            name: self._steps.get(name, 0) + 1
+            for name, count in counts.items()
+            if 2 * count >= len(failures)
+        }
+        for name, steps in self._steps.items():
+            if steps >= _STEPS:
+                latest = next(failed[name] for failed in reversed(failures) if name in failed)
+                raise RunError(
+                    f"Reward {name} failed on half or more of the completions for {steps} steps "
+                    f"running. The latest: {latest}. Mend that, or raise --reward-timeout if it "
+                    "timed out; then go on with --resume."
+                )

@@ -1,0 +1,178 @@
+"""Calls a user's function as TRL's GRPOTrainer would. This runs in the function's own process."""
+
+import asyncio
+import copy
+import functools
+import importlib
+import importlib.util
+import inspect
+import math
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from pmetal.errors import InputError, RunError
+from pmetal.records import Message
+from pmetal.rewards.reward import Progress, Verdict
+
+_NOT_COLUMNS = {"prompt", "completion", "completion_ids"}
+_ALWAYS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    prompt: str | list[Message]
+    completions: list[tuple[str, list[int]]]  # text and ids
+    columns: Mapping[str, Any]
+    progress: Progress
+
+
+def load(source: str | bytes) -> Callable[[Any], Any]:
+    """The handler of a `Call`, or of a set of column names to hold the signature against."""
+    function = pickle.loads(source) if isinstance(source, bytes) else _import(source)
+    runner = asyncio.Runner()
+
+    def plain(request: Call | frozenset[str]) -> list[Verdict] | None:
+        if not isinstance(request, Call):
+            return _check_signature(function, request)
+        log = _Log(len(request.completions))
+        result = function(**_arguments(function, request, log))
+        # A decorator can hide that a function is async.
+        return log.verdicts(runner.run(result) if inspect.iscoroutine(result) else result)
+
+    async def overlapping(request: Call | frozenset[str]) -> list[Verdict] | None:
+        if not isinstance(request, Call):
+            return _check_signature(function, request)
+        log = _Log(len(request.completions))
+        return log.verdicts(await function(**_arguments(function, request, log)))
+
+    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    return overlapping if is_async else plain
+
+
+def _import(spec: str) -> Callable[..., Any]:
+    where, _, name = spec.rpartition(":")
+    sys.path.append(str(Path.cwd()))
+    module = (
+        _run_file(Path(where).expanduser())
+        if where.endswith(".py")
+        else importlib.import_module(where)
+    )
+    try:
+        function: Any = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        function = None
+    if not callable(function):
+        defined = [
+            name
+            for name, value in vars(module).items()
+            if inspect.isfunction(value) and value.__module__ == module.__name__
+        ]
+        raise InputError(f"{where} has no function {name}. It has: {', '.join(defined) or 'none'}.")
+    return function
+
+
+def _run_file(path: Path) -> ModuleType:
+    sys.path.insert(0, str(path.resolve().parent))  # as for a script, its neighbours import
+    name = f"_{path.stem}_reward" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _check_signature(function: Callable[..., Any], columns: frozenset[str]) -> None:
+    offered = [*_ALWAYS, *sorted(columns - _NOT_COLUMNS)]
+    try:
+        inspect.signature(function).bind(**_accepted(function, dict.fromkeys(offered)))
+    except TypeError as error:
+        raise InputError(
+            f"cannot be called: {error}. Name its parameters from: {', '.join(offered)}."
+        ) from None
+
+
+def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return arguments
+    return {name: value for name, value in arguments.items() if name in parameters}
+
+
+def _arguments(function: Callable[..., Any], call: Call, log: "_Log") -> dict[str, Any]:
+    def each(value: Any) -> list[Any]:
+        return [copy.deepcopy(value) for _ in call.completions]
+
+    arguments: dict[str, Any] = {
+        name: each(value) for name, value in call.columns.items() if name not in _NOT_COLUMNS
+    }
+    arguments |= {
+        "prompts": each(call.prompt),
+        "completions": [
+            text if isinstance(call.prompt, str) else [{"role": "assistant", "content": text}]
+            for text, _ in call.completions
+        ],
+        "completion_ids": [ids for _, ids in call.completions],
+        "trainer_state": SimpleNamespace(
+            global_step=max(call.progress.step - 1, 0),  # TRL counts the steps that are finished
+            max_steps=call.progress.max_steps,
+        ),
+        "log_extra": log.extra,
+        "log_metric": log.metric,
+    }
+    return _accepted(function, arguments)
+
+
+class _Log:
+    """Gathers one call's results as plain data, which the trainer can read with no imports."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._extra: dict[str, list[Any]] = {}
+        self._metrics: list[tuple[str, float]] = []
+
+    def extra(self, column: str, values: Iterable[Any]) -> None:
+        self._extra.setdefault(str(column), []).extend(map(_plain, values))
+
+    def metric(self, name: str, value: float) -> None:
+        if math.isfinite(value):
+            self._metrics.append((str(name), float(value)))
+
+    def verdicts(self, result: Any) -> list[Verdict]:
+        result = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(result, Iterable) or isinstance(result, str | bytes | Mapping):
+            raise RunError(f"returned {result!r:.60}, not a list with a number for each completion")
+        values = list(result)
+        if len(values) != self._count:
+            raise RunError(f"returned {len(values)} values for {self._count} completions")
+        return [self._verdict(index, value) for index, value in enumerate(values)]
+
+    def _verdict(self, index: int, value: Any) -> Verdict:
+        extra = {name: values[index] for name, values in self._extra.items() if index < len(values)}
+        number = None if value is None else _finite(value)
+        wrong = value is not None and number is None
+        failure = f"returned {value!r:.60}, not a finite number or None" if wrong else None
+        return Verdict(number, failure, extra=extra, metrics=self._metrics)
+
+
+def _finite(value: Any) -> float | None:
+    try:
+        return float(value) if math.isfinite(value) else None
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _plain(value: Any) -> Any:
+    """`value` as strict JSON can hold it."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, float):
+        return _finite(value)
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    return value if value is None or type(value) in (bool, int) else str(value)

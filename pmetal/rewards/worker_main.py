@@ -1,0 +1,106 @@
+"""What a worker process runs, and the messages that it exchanges with `worker.py`."""
+
+import asyncio
+import contextlib
+import inspect
+import os
+import pickle
+import pkgutil
+import signal
+import socket
+import struct
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from pmetal.errors import PmetalError
+
+START = 0  # the number of the message that says what to serve
+_LENGTH = struct.Struct("!Q")
+
+
+def frame(message: Any) -> bytes:
+    body = cloudpickle.dumps(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+async def receive(reader: asyncio.StreamReader) -> Any:
+    (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
+    return pickle.loads(await reader.readexactly(length))
+
+
+def main(descriptor: int) -> None:
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    os.set_inheritable(descriptor, False)
+    channel = socket.socket(fileno=descriptor)
+    with contextlib.suppress(EOFError, ConnectionError):
+        _serve(channel)
+
+
+def _serve(channel: socket.socket) -> None:
+    """Plain functions run on the main thread with no event loop, free to use alarms or a loop."""
+    handler = None
+    _, (entry, arguments) = _read(channel)
+    with _reporting(channel.sendall, START):
+        handler = pkgutil.resolve_name(entry)(*arguments)
+    if handler is None:
+        return
+    overlaps = inspect.iscoroutinefunction(handler)
+    channel.sendall(frame((START, overlaps, None)))
+    if overlaps:
+        asyncio.run(_serve_overlapping(channel, handler))
+    while True:
+        number, request = _read(channel)
+        with _reporting(channel.sendall, number):
+            channel.sendall(frame((number, handler(request), None)))
+
+
+async def _serve_overlapping(
+    channel: socket.socket, handler: Callable[[Any], Awaitable[Any]]
+) -> None:
+    reader, writer = await asyncio.open_connection(sock=channel)
+
+    async def answer(number: int, request: Any) -> None:
+        with _reporting(writer.write, number):
+            writer.write(frame((number, await handler(request), None)))
+
+    running = set()  # the loop holds its tasks only weakly
+    while True:
+        task = asyncio.create_task(answer(*await receive(reader)))
+        running.add(task)
+        task.add_done_callback(running.discard)
+
+
+def _read(channel: socket.socket) -> Any:
+    def exactly(size: int) -> bytes:
+        data = bytearray()
+        while len(data) < size:
+            if not (piece := channel.recv(size - len(data))):
+                raise EOFError
+            data += piece
+        return bytes(data)
+
+    return pickle.loads(exactly(_LENGTH.unpack(exactly(_LENGTH.size))[0]))
+
+
+@contextlib.contextmanager
+def _reporting(send: Callable[[bytes], None], number: int) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:  # a user's sys.exit() too
+        send(frame((number, None, _describe(error))))
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, PmetalError):
+        return str(error)
+    ours = (str(Path(__file__).parent), contextlib.__file__, "<frozen")
+    frames = traceback.extract_tb(error.__traceback__)
+    # The outermost frame that is not ours is the user's own line, above any library that it called.
+    place = next((f for f in frames if not f.filename.startswith(ours)), None)
+    where = f" ({Path(place.filename).name} line {place.lineno})" if place else ""
+    return f"{type(error).__name__}: {error!s:.300}{where}"
