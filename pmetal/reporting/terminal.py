@@ -17,6 +17,7 @@ from pmetal.reporting.text import duration, figure, inert
 
 _COLOURS = ["cyan", "yellow", "magenta", "green", "blue", "red"]
 _ROWS = 7
+_SPIKE = 0.2  # of a plot's height: a step this far from its neighbours' mean gets a dot
 _AXIS = 9  # columns to the left of a plot
 
 
@@ -89,9 +90,10 @@ def _plot(chart: Chart, runs: Sequence[History], width: int) -> Text:
     canvas = plotille.Canvas(width, _ROWS)
     for index, curve in curves.items():
         colour, xs = _COLOURS[index % len(_COLOURS)], across(curve.steps)
-        for extreme in (curve.low, curve.high):
-            for x, y in zip(xs, up(extreme), strict=True):
-                canvas.point(x, y, color=colour)
+        for extreme in (curve.mean, curve.low, curve.high):
+            for x, y, mean in zip(xs, up(extreme), up(curve.mean), strict=True):
+                if y == mean or abs(y - mean) > _SPIKE:
+                    canvas.point(x, y, color=colour)
         for start, end in pairwise(zip(xs, up(curve.mean), strict=True)):
             canvas.line(*start, *end, color=colour)
 

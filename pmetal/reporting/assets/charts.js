@@ -58,10 +58,14 @@ function drawCurves(plot, { curves, share }) {
   const values = curves.flatMap((curve) => [...curve.low, ...curve.high]);
   const [least, most] = [Math.min(...values), Math.max(...values)];
   // A nearly constant curve is drawn from zero, or rounding would look like a trend.
+  const isFlat = most - least <= Math.abs(most) * 0.02;
   const margin = Math.abs(most) * 0.25 || 1;
-  const flat = most - least <= Math.abs(most) * 0.02 && { range: [Math.min(0, least) - margin / 20, most + margin] };
-  const xaxis = { showgrid: false, tickformat: ",d", spikethickness: -2, spikecolor: css("--faint"), ...(isShort && { dtick: 1 }) };
-  const yaxis = { nticks: 5, tickformat: share ? ".2~%" : most >= 1000 ? ",d" : ".3~g", ...flat };
+  const fromZero = [Math.min(0, least) - margin / 20, most + margin];
+  const spike = { spikethickness: -2, spikecolor: css("--faint") };
+  const xaxis = { showgrid: false, tickformat: ",d", dtick: isShort ? 1 : undefined, ...spike };
+  const size = Math.max(-least, most);
+  const format = share ? ".2~%" : size >= 1000 ? ",d" : size && size < 0.001 ? ".2~e" : ".3~g";
+  const yaxis = { nticks: 6, tickformat: format, range: isFlat ? fromZero : undefined };
   return Plotly.react(plot, traces, layout(xaxis, yaxis, { hovermode: "x unified" }), OPTIONS);
 }
 
@@ -77,10 +81,11 @@ function drawTime(element) {
     marker: { color: colour(phase === "other" ? 7 : [2, 6, 5, 3][index % 4]) },
     hovertemplate: `${phase}  <b>%{x:.3~g} s</b><extra></extra>`,
   }));
-  element.style.height = `${64 + 34 * runs.length}px`;
+  element.style.height = `${84 + 30 * runs.length}px`;
   const legend = { orientation: "h", traceorder: "normal", x: 0, y: 1, yanchor: "bottom" };
-  const more = { barmode: "stack", bargap: 0.35, showlegend: true, legend };
-  const yaxis = { type: "category", autorange: "reversed" };
+  const margin = { l: 16, r: 14, t: 34, b: 26 };
+  const more = { barmode: "stack", bargap: 0.35, showlegend: true, legend, margin };
+  const yaxis = { type: "category", autorange: "reversed", showticklabels: data.runs.length > 1 };
   return Plotly.react(element, traces, layout({ fixedrange: true }, yaxis, more), OPTIONS);
 }
 

@@ -80,9 +80,10 @@ function startBrowser() {
   function showStep() {
     const step = steps[byId("step").value];
     byId("step-label").value = steps.length ? `Step ${step.toLocaleString()}` : "No step";
-    byId("group-list").replaceChildren(...groups.filter((g) => g.step === step).map(groupButton));
+    const listed = groups.filter((group) => group.step === step);
+    byId("group-list").replaceChildren(...listed.map(groupButton));
     byId("group").replaceChildren(element("p", "empty", "No group matches."));
-    byId("group-list").firstChild?.click();
+    byId("group-list").children[Math.max(0, listed.findIndex(FILTERS.spread))]?.click();
   }
 
   function select() {
