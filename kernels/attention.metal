@@ -95,7 +95,8 @@ inline __attribute__((always_inline)) void attend(
       const size_t at = origin + metal::min(position, end - 1) * SIZE;
       Stored::read(values, value_scales, value_biases, at, x);
       PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
-        const float weight = position < end ? metal::fast::exp2(scores[r][h] - share.peak[h]) : 0.0f;
+        const float distance = scores[r][h] - share.peak[h];
+        const float weight = position < end ? metal::fast::exp2(distance) : 0.0f;
         share.mass[h] += weight;
         PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) {
           share.sum[h][i] = metal::fma(weight, x[i], share.sum[h][i]);

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import timeit
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -44,6 +45,14 @@ def working_set_bytes() -> int:
 
 def peak_bytes() -> int:
     return mx.get_peak_memory()
+
+
+def blas_gflops() -> float:
+    """The speed of a float32 matrix product on the CPU."""
+    side = 768
+    x = mx.ones((side, side))
+    times = timeit.repeat(lambda: mx.eval(mx.matmul(x, x, stream=mx.cpu)), repeat=4, number=1)
+    return 2 * side**3 / min(times) / 1e9
 
 
 def prepare(budget_bytes: int) -> None:

@@ -3,12 +3,12 @@
 import contextlib
 import dataclasses
 import hashlib
-import json
 import logging
 import platform
 from pathlib import Path
 
 import mlx.core as mx
+from pydantic import TypeAdapter
 
 from pmetal import __version__
 from pmetal.errors import InputError
@@ -25,7 +25,7 @@ KERNELS = ("logprob", "sample", "attention")
 class Trial:
     """How one variant of a kernel did against its twin."""
 
-    fault: str | None = None  # why it is wrong; None if it is right
+    fault: str | None  # why it is wrong; None if it is right
     error: float | None = None
     speedup: float | None = None
 
@@ -36,6 +36,7 @@ class Trial:
         return self.fault
 
 
+_TRIAL_JSON = TypeAdapter(Trial)
 _passed: set[Variant] = set()
 _replaced: dict[str, str] = {}  # kernel -> why it is not used at all
 _declined: set[str] = set()  # kernels that met an input which they do not take
@@ -101,14 +102,14 @@ def try_afresh(variant: Variant) -> Trial:
     with contextlib.suppress(OSError):  # with no cache, the next run only repeats the trial
         path = _record(variant)
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, json.dumps(dataclasses.asdict(trial)))
+        write_atomically(path, _TRIAL_JSON.dump_json(trial))
     return trial
 
 
 def _recall(variant: Variant) -> Trial | None:
     try:
-        return Trial(**json.loads(_record(variant).read_text()))
-    except (OSError, ValueError, TypeError):
+        return _TRIAL_JSON.validate_json(_record(variant).read_bytes())
+    except (OSError, ValueError):
         return None
 
 

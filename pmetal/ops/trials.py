@@ -1,8 +1,8 @@
 """Checks a kernel against its twin on made-up inputs, and times the two."""
 
 import math
-import time
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 import mlx.core as mx
@@ -60,9 +60,9 @@ def speedup(variant: Variant) -> float:
     best = dict.fromkeys(_functions(variant), math.inf)
     for _ in range(1 + _ROUNDS):  # the first also compiles, and evaluates the arguments
         for function in best:
-            start = time.perf_counter()
+            start = perf_counter()
             mx.eval([function(*arguments) for _ in range(_CALLS)])
-            best[function] = min(best[function], time.perf_counter() - start)
+            best[function] = min(best[function], perf_counter() - start)
     fused, twin = best.values()
     return twin / fused
 

@@ -79,7 +79,8 @@ static void check_order(const Region& region, History& past, bool writes) {
 
 static void check_access(const char* at, size_t bytes, bool writes) {
   if (size_t(at - stacks[0]) < sizeof stacks) return;
-  if (size_t(at - (char*)words) < sizeof words || size_t(at - (char*)running) < sizeof(Thread)) return;
+  if (size_t(at - (char*)words) < sizeof words) return;
+  if (size_t(at - (char*)&running->thread) < sizeof(Thread)) return;
   if (size_t(at - (char*)buffers) < sizeof buffers) return;
   for (unsigned i = 0; i < region_count; i++) {
     const Region& region = regions[i];
@@ -168,8 +169,10 @@ extern "C" const char* run(Kernel function, unsigned threads, unsigned height, u
                            unsigned count, unsigned first_output, const char* const* names,
                            char* const* data, const size_t* bytes) {
   kernel = function, buffer_count = count, region_count = now = 0, message[0] = 0;
-  for (unsigned i = 0; i < count; i++)
-    buffers[i] = (char*)memcpy(add_region(names[i], bytes[i], i >= first_output).data, data[i], bytes[i]);
+  for (unsigned i = 0; i < count; i++) {
+    buffers[i] = add_region(names[i], bytes[i], i >= first_output).data;
+    memcpy(buffers[i], data[i], bytes[i]);
+  }
   if (_setjmp(failure)) {
     for (Fiber& fiber : fibers) fiber.started = false;  // they stopped in the middle of the kernel
   } else {
@@ -180,7 +183,10 @@ extern "C" const char* run(Kernel function, unsigned threads, unsigned height, u
       memcpy(data[i], buffers[i], bytes[i]);
     }
   }
-  for (unsigned i = 0; i < region_count; i++) free(regions[i].data - MOAT), free(regions[i].history);
+  for (unsigned i = 0; i < region_count; i++) {
+    free(regions[i].data - MOAT);
+    free(regions[i].history);
+  }
   return message[0] ? message : nullptr;
 }
 

@@ -61,6 +61,8 @@ inline float max(float a, float b) { return a != a || b > a ? b : a; }  // a NaN
 inline float min(float a, float b) { return a != a || b < a ? b : a; }
 inline uint max(uint a, uint b) { return b > a ? b : a; }
 inline uint min(uint a, uint b) { return b < a ? b : a; }
+inline int max(int a, int b) { return b > a ? b : a; }
+inline int min(int a, int b) { return b < a ? b : a; }
 inline float fma(float a, float b, float c) { return a * b + c; }
 namespace fast {
 inline float exp2(float x) { return x < -126.0f ? 0.0f : __builtin_exp2f(x); }  // no denormals

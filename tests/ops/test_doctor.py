@@ -1,0 +1,59 @@
+import json
+
+import mlx.core as mx
+import pytest
+from click.testing import CliRunner
+
+from pmetal.cli.main import main
+from pmetal.ops import dispatch, logprob, trials
+from tests.emulator import as_gpu, forget_choices
+
+
+def doctor(*flags):
+    return CliRunner().invoke(main, ["doctor", *flags])
+
+
+@pytest.fixture
+def few_variants(monkeypatch):
+    variants = {kernel: variants[:1] for kernel, variants in trials.VARIANTS.items()}
+    monkeypatch.setattr(
+        trials, "VARIANTS", variants | {"logprob": [logprob.variant(mx.float32, True)]}
+    )
+
+
+def test_on_a_cpu_it_says_that_no_kernel_ran():
+    with mx.stream(mx.cpu):
+        text, report = doctor(), json.loads(doctor("--json").stdout)
+    assert text.exit_code == 0 and "Metal kernels were not run" in text.stdout
+    assert "GFLOP/s" in text.stdout and f"mlx {mx.__version__}" in text.stdout
+    assert report["trials"] == [] and set(report["kernels"].values()) == {"twin"}
+    assert report["blas"]["gflops"] > 0
+
+
+def test_on_a_gpu_every_variant_is_tried_and_right():
+    with as_gpu(with_trials=True):
+        result = doctor("--json")
+    report = json.loads(result.stdout)
+    assert [trial["fault"] for trial in report["trials"]] == [None] * 19
+    assert result.exit_code == 0 and report["ok"] and set(report["kernels"].values()) == {"metal"}
+
+
+def test_a_wrong_kernel_is_named_and_exits_1(few_variants, mutate):
+    mutate("logprob", "entropies[row] = log_mass", "entropies[row] = 0.0f * INFINITY")
+    with as_gpu(with_trials=True):
+        text, as_json = doctor(), doctor("--json")
+    assert text.exit_code == as_json.exit_code == 1 and not json.loads(as_json.stdout)["ok"]
+    assert text.stdout.count("WRONG") == 1 and "logprob: twin, sample: metal" in text.stdout
+    assert "wrong on this machine: logprob." in text.stderr
+
+
+def test_a_slow_kernel_is_no_failure_and_a_second_look_can_restore_it(few_variants):
+    with as_gpu(with_trials=True):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(trials, "speedup", lambda variant: 0.5)
+            result = doctor()
+        assert result.exit_code == 0 and result.stdout.count("0.50x   slower") == 3
+        assert set(dispatch.choices().values()) == {"twin"}
+        doctor()
+        forget_choices()
+        assert set(dispatch.choices().values()) == {"metal"}
