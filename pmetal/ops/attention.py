@@ -195,9 +195,8 @@ def _product(x: mx.array, kv: KV, reach: Reach, with_keys: bool) -> mx.array:
     stored = [part[: grid.slots, :, :longest] for part in (kv.keys if with_keys else kv.values)]
     x = grid.spread(x)
     if kv.bits:
-        product = mx.quantized_matmul(
-            x, *stored, transpose=with_keys, group_size=kv.group_size, bits=kv.bits
-        )
+        words, scales, biases = stored
+        product = mx.quantized_matmul(x, words, scales, biases, with_keys, kv.group_size, kv.bits)
     else:
         product = x @ (stored[0].swapaxes(-1, -2) if with_keys else stored[0])
     return grid.collect(product)
