@@ -18,6 +18,7 @@ from pmetal.config.sections import (
     VisionSettings,
     WatchSettings,
     WeightSettings,
+    setting,
 )
 
 
@@ -52,4 +53,16 @@ class GrpoSettings(
                 "With --temperature 0 or --top-k 1 a group's completions are all the same, "
                 "and teach nothing. Raise it."
             )
+        return self
+
+
+class ScoreSettings(DataSettings, RewardSettings):
+    """Scoring"""
+
+    reasoning_rewards: bool = setting(False, "Also reward the thinking form, and penalise loops.")
+
+    @model_validator(mode="after")
+    def _has_rows(self) -> Self:
+        if self.dataset is None:
+            raise ValueError("--dataset is required: a file whose rows each have a completion.")
         return self
