@@ -1,0 +1,107 @@
+"""What a trainer is asked to do, and what it reports. Peers' environments import this file."""
+
+import json
+import runpy
+import sys
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+LORA_RANK = 16
+LORA_ALPHA = 32
+LEARNING_RATE = 1e-5
+
+
+@dataclass(frozen=True)
+class Job:
+    """GRPO at temperature 1, with one update a step and LoRA on every block's linear layers."""
+
+    model: str  # a folder of float32 weights
+    prompts: list[str]  # with the chat template applied; each is used once
+    longest_prompt: int  # in tokens
+    prompts_per_step: int
+    group_size: int
+    max_tokens: int
+    beta: float
+    lean: bool  # choose the trainer's leanest settings, in place of its fastest
+    seed: int
+    folder: str  # for whatever the trainer writes
+
+    @property
+    def steps(self) -> int:
+        return len(self.prompts) // self.prompts_per_step
+
+    @property
+    def rows(self) -> int:
+        return self.prompts_per_step * self.group_size
+
+    def micro_batch(self, tokens: int) -> int:
+        """The most rows that fit in `tokens` and divide a step evenly; one when lean."""
+        fit = 1 if self.lean else max(1, tokens // (self.longest_prompt + self.max_tokens))
+        return max(rows for rows in range(1, fit + 1) if self.rows % rows == 0)
+
+
+@dataclass(frozen=True)
+class Step:
+    seconds: float
+    tokens: int  # of completions: sampled, and trained on
+    completions: int
+    kl: float | None
+
+
+@dataclass(frozen=True)
+class Report:
+    steps: list[Step]
+    trainable: int  # parameters
+    dtype: str
+    gflops: float
+    allocator_gb: float | None  # MLX's own peak, which covers buffers that a GPU holds
+
+
+def checksum(completions: list[str], **_: Any) -> list[float]:
+    """A reward that costs nothing and never ties, so that no trainer can skip a group."""
+    return [zlib.crc32(text.encode()) / 2**32 for text in completions]
+
+
+def gflops(multiply: Callable[[], object], size: int) -> float:
+    """The best rate of several products of square matrices."""
+    seconds = []
+    for _ in range(6):
+        start = time.perf_counter()
+        multiply()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds) / 1e9
+
+
+def mlx_gflops(size: int = 2048) -> float:
+    import mlx.core as mx
+
+    matrix = mx.random.normal((size, size))
+    rate = gflops(lambda: mx.eval(matrix @ matrix), size)
+    mx.clear_cache()
+    return rate
+
+
+def share_blas() -> None:
+    """Gives an MLX peer the library that pmetal uses. Call it before importing MLX."""
+    runpy.run_path(str(ROOT / "pmetal" / "blas.py"))["load"]()
+
+
+def mlx_report(model: Any, steps: list[Step]) -> Report:
+    import mlx.core as mx
+    from mlx.utils import tree_flatten
+
+    peak = mx.get_peak_memory() / 1e9
+    trainable = sum(value.size for _, value in tree_flatten(model.trainable_parameters()))
+    dtypes = {str(value.dtype).split(".")[-1] for _, value in tree_flatten(model.parameters())}
+    return Report(steps, trainable, "+".join(sorted(dtypes)), mlx_gflops(), peak)
+
+
+def serve(train: Callable[[Job], Report]) -> None:
+    """A runner's main function: job.json in, report.json out."""
+    job = Job(**json.loads(Path(sys.argv[1]).read_text()))
+    Path(job.folder, "report.json").write_text(json.dumps(asdict(train(job))))

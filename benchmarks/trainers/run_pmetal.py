@@ -1,0 +1,70 @@
+"""pmetal, through its command line, with the memory plan that it chooses for itself."""
+
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from safetensors.numpy import load_file
+
+from benchmarks.trainers import job as shared
+from benchmarks.trainers.job import LEARNING_RATE, LORA_ALPHA, LORA_RANK, Job, Report, Step
+
+
+def command(job: Job) -> list[str]:
+    dataset = Path(job.folder, "prompts.jsonl")
+    dataset.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in job.prompts))
+    flags = {
+        "model": job.model,
+        "dataset": dataset,
+        "output": Path(job.folder, "run"),
+        "chat-template": "none",
+        "system-prompt": "",
+        "dtype": "float32",
+        "reward": f"{shared.__file__}:checksum",
+        "max-steps": job.steps,
+        "prompts-per-step": job.prompts_per_step,
+        "num-generations": job.group_size,
+        "max-completion-length": job.max_tokens,
+        "beta": job.beta,
+        "lora-r": LORA_RANK,
+        "lora-alpha": LORA_ALPHA,
+        "learning-rate": LEARNING_RATE,
+        "gradient-checkpointing": "on" if job.lean else "auto",
+        "seed": job.seed,
+    }
+    return [sys.executable, "-m", "pmetal", "grpo", *(f"--{k}={v}" for k, v in flags.items())]
+
+
+def read(job: Job) -> Report:
+    run = Path(job.folder, "run")
+    lines = [line for line in _lines(run / "metrics.jsonl") if line["event"] == "step"]
+    completions = _lines(run / "completions.jsonl")
+    if {row["prompt"] for row in completions} != set(job.prompts):
+        raise RuntimeError("pmetal's prompts are not the job's")
+    if any(line["frac_reward_zero_std"] for line in lines):
+        raise RuntimeError("a group's rewards tied, which lets pmetal skip it")
+    rows = Counter(row["step"] for row in completions)
+    steps = [
+        Step(
+            line["time/step_s"],
+            round(line["completions/mean_length"] * rows[line["step"]]),
+            rows[line["step"]],
+            line.get("kl"),
+        )
+        for line in lines
+    ]
+    adapter = load_file(run / "adapters.safetensors").values()
+    return Report(
+        steps,
+        sum(tensor.size for tensor in adapter),
+        "+".join(sorted({tensor.dtype.name for tensor in adapter})),
+        shared.mlx_gflops(),
+        max(line["memory/peak_gb"] for line in lines),
+    )
+
+
+def _lines(file: Path) -> list[dict[str, Any]]:
+    with file.open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]

@@ -1,0 +1,66 @@
+"""The work that every trainer is given."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+SYSTEM_PROMPT = (
+    "You are a careful assistant who solves maths word problems. Think step by step, show each "
+    "calculation, and only then give the final answer as a single number on its own line after ####."
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts_per_step: int
+    group_size: int
+    max_tokens: int = 64
+    beta: float = 0.001
+    steps: int = 3
+    prompt_tokens: int | None = None  # worked examples lengthen each prompt to this
+    memory: bool = False  # Qwen3-0.6B's shape at 4 layers, and each trainer's leanest settings
+
+    def __str__(self) -> str:
+        shape = f"{self.prompts_per_step} x {self.group_size} x {self.max_tokens} tokens"
+        return f"{shape}, beta {self.beta:g}"
+
+
+WORKLOADS = {
+    "gsm8k": Workload(2, 8),
+    "gsm8k-8x4": Workload(8, 4),
+    "long-prompt": Workload(1, 8, prompt_tokens=1000),
+    # At beta 0, so that no peer is charged for a second copy of the weights.
+    "memory-8": Workload(1, 8, max_tokens=512, beta=0, steps=1, memory=True),
+    "memory-32": Workload(1, 32, max_tokens=512, beta=0, steps=1, memory=True),
+    # Shows in seconds that every trainer runs. Its figures mean little.
+    "smoke": Workload(1, 4, max_tokens=6, steps=2),
+}
+
+
+def prompts(workload: Workload, count: int, gsm8k: Path, tokenizer: Any) -> list[str]:
+    """The first questions, as text that no trainer needs to template."""
+    with gsm8k.open(encoding="utf-8") as lines:
+        rows = [json.loads(line) for line in lines]
+    examples = itertools.cycle(f"{row['question']}\n{row['answer']}\n\n" for row in rows[::-1])
+    questions = [row["question"] for row in itertools.islice(itertools.cycle(rows), count)]
+    if length := workload.prompt_tokens:
+        questions = [_lengthen(question, length, examples, tokenizer) for question in questions]
+    return [_render(question, tokenizer) for question in questions]
+
+
+def _render(question: str, tokenizer: Any) -> str:
+    messages = [{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": question}]
+    return tokenizer.apply_chat_template(
+        messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+    )
+
+
+def _lengthen(question: str, length: int, examples: Iterator[str], tokenizer: Any) -> str:
+    missing = length - len(tokenizer.encode(_render(question, tokenizer)))
+    ids: list[int] = []
+    while len(ids) < missing:
+        ids += tokenizer.encode(next(examples), add_special_tokens=False)
+    return tokenizer.decode(ids[len(ids) - missing :]) + question
