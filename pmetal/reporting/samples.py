@@ -1,7 +1,6 @@
 """Groups of completions, read back. Steps are found by bisection: the file can hold gigabytes."""
 
 import json
-import math
 import os
 import sys
 from bisect import bisect_left
@@ -64,8 +63,8 @@ def groups_at(run: History, step: int, most_characters: int = sys.maxsize) -> li
     with _opened(run) as file:
         size = file.seek(0, os.SEEK_END)
 
-        def step_after(offset: int) -> float:
-            return next((line["step"] for line in _lines_from(file, offset)), math.inf)
+        def step_after(offset: int) -> int:
+            return next((line["step"] for line in _lines_from(file, offset)), step)
 
         lines = []
         for line in _lines_from(file, bisect_left(range(size), step, key=step_after)):

@@ -1,5 +1,7 @@
 """The report in a terminal: a line of results a run, the main curves, and a group of samples."""
 
+import io
+import sys
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
@@ -23,6 +25,8 @@ _AXIS = 9  # columns to the left of a plot
 
 def print_report(runs: Sequence[History], step: int | None = None) -> None:
     """Shows all groups of `step`, or else the best and worst completion of one recent group."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a completion may hold any character
+        sys.stdout.reconfigure(errors="replace")
     console = Console(markup=False, emoji=False, highlight=False)
     for index, run in enumerate(runs):
         console.print(Group(*_overview(run, _COLOURS[index % len(_COLOURS)]), ""))

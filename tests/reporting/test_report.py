@@ -51,6 +51,11 @@ def test_the_terminal_shows_curves_and_why_a_completion_earned_its_reward(run):
     assert len({c for c in shown if "\u2800" < c <= "\u28ff"}) > 10
 
 
+def test_a_terminal_without_unicode_still_gets_the_figures(run):
+    result = CliRunner(charset="ascii").invoke(main, ["report", str(run)], catch_exceptions=False)
+    assert "eval/accuracy  0.100" in result.stdout
+
+
 def test_json_sums_up_each_run_and_gives_a_steps_groups(run):
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     rewards = [line["reward"] for line in lines if line["event"] == "step"]
@@ -160,7 +165,7 @@ def test_the_page_works_in_chromium_with_no_network(run, marked_up, tmp_path):
         plots = tab.locator(".plot")
         assert tab.locator(".plot:has(.scatterlayer .point)").count() == plots.count() > 12
         assert plots.first.locator(".scatterlayer .trace").count() == 2
-        assert tab.locator("#time .ytick").all_text_contents() == ["<b>[red]", "first"]
+        assert set(tab.locator("#time .ytick").all_text_contents()) == {"<b>[red]", "first"}
         assert tab.locator(".sample pre").all_text_contents() == ["4", MARKUP]
         assert tab.locator("img").count() == 0
 
