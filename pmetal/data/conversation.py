@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 
 from pmetal.data.columns import is_empty, plain_name
-from pmetal.data.gold import cell_text
+from pmetal.data.gold import cell_text, cleaned
 from pmetal.data.rows import BadRow
 from pmetal.records import ImageSource, Message
 
@@ -46,7 +46,7 @@ def _message(turn: dict[str, Any]) -> Message:
         content = [_part(part) for part in content]
         if all(part["type"] == "text" for part in content):
             content = text_of(content)
-    elif not isinstance(content, str) and (content := cell_text(content)) is None:
+    elif (content := cell_text(content)) is None:
         raise BadRow(f"a message from {role!r} has no text in 'content'")
     message = {"role": _ROLES[plain_name(role)], "content": content}
     for key in ("name", "tool_calls", "tool_call_id", "reasoning_content", "thinking"):
@@ -57,10 +57,10 @@ def _message(turn: dict[str, Any]) -> Message:
 
 def _part(part: Any) -> dict[str, Any]:
     if isinstance(part, str):
-        return {"type": "text", "text": part}
+        return {"type": "text", "text": cleaned(part)}
     kind = part.get("type") if isinstance(part, dict) else None
     if kind in ("text", "input_text", "output_text") and isinstance(part.get("text"), str):
-        return {"type": "text", "text": part["text"]}
+        return {"type": "text", "text": cleaned(part["text"])}
     if kind in ("image", "image_url", "input_image"):
         sources = (part.get(key) for key in ("image", "image_url", "url", "path"))
         return {"type": "image", "source": next((s for s in sources if not is_empty(s)), None)}

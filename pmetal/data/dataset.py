@@ -48,9 +48,12 @@ def load_dataset(settings: DataSettings, *, held_out: str | list[Row] | None = N
         else:
             problems.append(problem)
     if not problems:
-        cause = f"The first fault: {bad_rows.first}" if bad_rows.count else "Check it and --split"
+        cause = (
+            f"The first fault: {bad_rows.first}" if bad_rows.count else "Check it, and any slice"
+        )
         raise InputError(f"{source.name} has no rows to use. {cause}.")
     columns = recogniser.sentence()
+    digest.update(columns.encode())
     log.info("%s: %d problems. %s", source.name, len(problems), columns)
     bad_rows.report()
     no_gold = [problem.origin for problem in problems if problem.gold is None]
@@ -111,12 +114,16 @@ _ENCODER = json.JSONEncoder(
 
 
 def _content(problem: Problem) -> bytes:
-    parts = (problem.columns, problem.prompt, problem.gold, problem.images)
+    """The row as written, which with the columns taken decides all the rest of the problem."""
+    row = problem.columns
+    cells = [cell if type(cell) is str else _ENCODER.encode(cell) for cell in row.values()]
+    if problem.images:
+        cells += map(_stand_in, problem.images)
     try:
-        content = _ENCODER.encode(parts).encode()
+        content = "\x1f".join([*map(str, row), *cells, "\x1e"]).encode()
     except UnicodeEncodeError as error:
-        near = error.object[max(0, error.start - 20) : error.end]
+        near = error.object[max(0, error.start - 20) : error.end].rpartition("\x1f")[2]
         raise BadRow(f"{near!a} is not valid Unicode; save the file as UTF-8") from None
-    if len(content) > MAX_ROW_BYTES and len(_ENCODER.encode(parts[0]).encode()) > MAX_ROW_BYTES:
+    if len(content) > MAX_ROW_BYTES:
         raise BadRow(TOO_LARGE)
     return content

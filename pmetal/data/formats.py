@@ -20,6 +20,7 @@ from pmetal.errors import InputError
 
 SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")  # the preferred first
 
+_BINARY = re.compile(r"[\x01-\x07\x0e-\x19]")
 _SPREAD_OVER_LINES = re.compile(r"\[\s*[{\]]|\{[ \t]*\n")
 _NEXT_LINE_IS_A_ROW = re.compile(r".*\}[ \t,]*\n\s*\{|.*\n+\{")
 
@@ -47,7 +48,7 @@ def read_file(path: Path, name: str, flags: ColumnFlags) -> Rows:
 def _read_text(path: Path, name: str, flags: ColumnFlags) -> Rows:
     suffix = suffix_of(name)
     with open_text(path, name) as file:
-        head = file.read(MIB).lstrip("\ufeff \t\n")
+        head = json_rows.without_extras(file.read(MIB).lstrip("\ufeff")).lstrip()
         file.seek(0)
         if _SPREAD_OVER_LINES.match(head) or (
             suffix == ".json"
@@ -57,7 +58,7 @@ def _read_text(path: Path, name: str, flags: ColumnFlags) -> Rows:
             yield from json_rows.read_document(file.read(), name)
         elif head.startswith("{") or suffix in (".jsonl", ".ndjson", ".json"):
             yield from json_rows.read_lines(bounded_lines(file, name), name)
-        elif suffix == ".parquet" or "\0" in head[:1000]:
+        elif suffix == ".parquet" or _BINARY.search(head[:1000]):
             raise InputError(f"{name} is not JSONL, JSON, CSV, TSV or Parquet. Convert it to one.")
         else:
             yield from read_table(bounded_lines(file, name), name, flags)

@@ -1,25 +1,44 @@
-"""The gold answer inside a cell, and the working that leads to it."""
+"""A cell as text, the gold answer inside it, and the working that leads there."""
 
 import re
 import string
+import unicodedata
 from decimal import Decimal
 from numbers import Number
 from typing import Any
 
 from pmetal.data.rows import BadRow
 
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _CALCULATOR = re.compile(r"<<[^<>\n]*>>")
 _THINKING_END = re.compile(r"</think(?:ing)?>")
 _THINKING_START = re.compile(r"^\s*<think(?:ing)?>")
 _ANSWER_LINE = re.compile(r"\n(?:A|Answer):(.+)|^Answer:(.+)")
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| ([^\s$]+))")
 _BRACE = re.compile(r"\\.|[{}]")
+# In JSON, one backslash before these names is a valid escape, so nothing else notices.
+_EATEN_LATEX = {"\boxed": "\\boxed", "\frac": "\\frac", "\times": "\\times", "\text{": "\\text"}
+
+
+def cleaned(text: str) -> str:
+    """Without what copying and exporting leave unseen: no-break spaces, NULs and colour codes."""
+    if "\b" in text or "\f" in text or "\t" in text:
+        for eaten, meant in _EATEN_LATEX.items():
+            if eaten in text:
+                raise BadRow(f"{meant} was read as a control character; write it as \\{meant}")
+    if "\x1b" in text:
+        text = _COLOUR.sub("", text)
+    if "\r" in text:
+        text = text.replace("\r\n", "\n")
+    if not text.isascii():  # macOS often writes an accent apart from its letter
+        text = unicodedata.normalize("NFC", text).replace("\xa0", " ")
+    return text.replace("\0", "")
 
 
 def cell_text(value: Any) -> str | None:
     """None for a list or an object. 72.0 is `72`, and no number gets an exponent."""
     if isinstance(value, str):
-        return value.strip()
+        return cleaned(value).strip()
     if isinstance(value, list | tuple) and len(value) == 1:
         return cell_text(value[0])
     if isinstance(value, float) and abs(value) != float("inf"):

@@ -10,6 +10,9 @@ from pmetal.data.rows import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, BadRow, Row, Ro
 from pmetal.errors import InputError
 
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
+_STRING_OR_EXTRA = re.compile(
+    r"""("(?:[^"\\]++|\\.)*+"?)|,(?=\s*+[}\]])|//.*|^[ \t]*+(?:#|```).*""", re.MULTILINE
+)
 
 
 def _number(text: str) -> float | str:
@@ -30,19 +33,34 @@ def _object(pairs: list[tuple[str, Any]]) -> Row:
 _DECODER = json.JSONDecoder(parse_float=_number, object_pairs_hook=_object, strict=False)
 
 
+def without_extras(text: str) -> str:
+    """Blanks comments, Markdown fences and trailing commas; the rest stays in its place."""
+    return _STRING_OR_EXTRA.sub(lambda match: match[1] or " " * len(match[0]), text)
+
+
 def read_lines(lines: Iterable[str], name: str) -> Rows:
     for number, line in enumerate(lines, 1):
-        if line := line.strip().removesuffix(","):
-            try:
-                value, end = _decode(line, 0)
-                if end < len(line):
-                    raise BadRow(f"text follows the row at column {end + 1}; give one row a line")
-            except BadRow as fault:
-                value = fault
-            yield f"{name} line {number}", checked(value)
+        row = _line(line)
+        if isinstance(row, BadRow):
+            row = _line(without_extras(line))
+        if row is not None:
+            yield f"{name} line {number}", row
+
+
+def _line(line: str) -> Row | BadRow | None:
+    if not (line := line.strip().removesuffix(",")):
+        return None
+    try:
+        value, end = _decode(line, 0)
+    except BadRow as fault:
+        return fault
+    if end < len(line):
+        return BadRow(f"text follows the row at column {end + 1}; give one row a line")
+    return checked(value)
 
 
 def read_document(text: str, name: str) -> Rows:
+    text = without_extras(text)
     start = _skip(text, 0)
     if text.startswith("{", start):
         line, value, end = next(_values(text, start, name, inside_array=False))

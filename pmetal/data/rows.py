@@ -1,8 +1,7 @@
 """What every reader yields, and the limits that it keeps to."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 MIB = 2**20
 MAX_ROW_BYTES = 32 * MIB
@@ -15,6 +14,7 @@ TOO_LARGE = f"the row is over the limit of {MAX_ROW_BYTES // MIB} MiB"
 TOO_DEEP = f"the row is nested more than {MAX_NESTING} deep"
 
 Row = dict[str, Any]
+_NESTED = (dict, list, tuple)
 
 
 class BadRow(Exception):
@@ -25,8 +25,7 @@ class BadRow(Exception):
 Rows = Iterator[tuple[str, Row | BadRow]]
 
 
-@dataclass(frozen=True, slots=True)
-class ColumnFlags:
+class ColumnFlags(NamedTuple):
     """The columns that the user named."""
 
     prompt: str | None = None
@@ -41,10 +40,10 @@ def checked(value: Any) -> Row | BadRow:
     return BadRow(TOO_DEEP) if _deeper_than(value, MAX_NESTING) else value
 
 
-def _deeper_than(value: Mapping[Any, Any] | list[Any] | tuple[Any, ...], levels: int) -> bool:
+def _deeper_than(value: Row | list[Any] | tuple[Any, ...], levels: int) -> bool:
     if levels == 0:
         return True
-    for item in value.values() if isinstance(value, Mapping) else value:
-        if isinstance(item, (dict, list, tuple)) and _deeper_than(item, levels - 1):
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, _NESTED) and _deeper_than(item, levels - 1):
             return True
     return False

@@ -16,11 +16,9 @@ from pmetal.data.gold import (
     split_working,
 )
 from pmetal.data.rows import BadRow, ColumnFlags, Row
-from pmetal.records import Message, Problem
+from pmetal.records import ImageSource, Message, Problem
 
 _STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
-# In JSON, one backslash before these names is a valid escape, so nothing else notices.
-_EATEN_LATEX = {"\boxed": "\\boxed", "\frac": "\\frac", "\times": "\\times", "\text{": "\\text"}
 
 
 @dataclass
@@ -44,9 +42,10 @@ class Recogniser:
                     is_index = type(answer) is int and plain_name(column) == "choices"  # MMLU's
                     letter = gold_letter(gold, options, is_index=is_index)
                     gold, reply = letter, letter if reply == gold else reply
-        _check_backslashes(_question(prompt) + (reply or ""))
-        prompt, sources = self._images(row, layout, prompt)
-        images = tuple([conversation.image_source(source, locate) for source in sources])
+        images: tuple[ImageSource, ...] = ()
+        if layout.images or not isinstance(prompt, str):
+            prompt, sources = self._images(row, layout, prompt)
+            images = tuple(conversation.image_source(source, locate) for source in sources)
         return Problem(prompt, gold, origin, row, images, thinking, reply)
 
     def sentence(self) -> str:
@@ -58,8 +57,6 @@ class Recogniser:
         return f"Took {', '.join(uses)}{ending}."
 
     def _take(self, row: Row, addresses: tuple[tuple[str, ...], ...], use: str) -> Any:
-        if not addresses:
-            return None
         column, value = first_filled(row, addresses)
         if column:
             self.taken[use, column] = None
@@ -76,8 +73,10 @@ class Recogniser:
             raise BadRow(f"{column!r} starts as a list of messages, but is not valid JSON")
         prompt: str | list[Message]
         last_turn = None
-        if (text := cell_text(value)) is not None:
-            extra = cell_text(self._take(row, layout.input, "prompt's input"))
+        if (text := cell_text(value)) == "":
+            raise BadRow(f"the prompt, {column!r}, is empty")
+        if text is not None:
+            extra = layout.input and cell_text(self._take(row, layout.input, "prompt's input"))
             prompt = f"{text}\n\n{extra}" if extra else text
         else:
             prompt = conversation.read_messages(value)
@@ -88,7 +87,7 @@ class Recogniser:
                 raise BadRow("the conversation has no message from the user")
             if last_turn and not layout.gold:
                 self.taken["gold answer", column] = None
-        if system := self._take(row, layout.system, "system prompt"):
+        if layout.system and (system := self._take(row, layout.system, "system prompt")):
             prompt = _as_messages(prompt)
             if prompt[0]["role"] != "system":
                 prompt.insert(0, {"role": "system", "content": cell_text(system) or ""})
@@ -99,16 +98,20 @@ class Recogniser:
     ) -> tuple[str | None, str | None, str | None]:
         """(gold, thinking, reply)"""
         graded = _reply_text(answer)
-        imitated = _reply_text(first_filled(row, layout.reply)[1]) or graded
-        thinking = cell_text(self._take(row, layout.thinking, "thinking"))
+        imitated, thinking = graded, None
+        if layout.reply:
+            imitated = _reply_text(first_filled(row, layout.reply)[1]) or graded
+        if layout.thinking:
+            thinking = cell_text(self._take(row, layout.thinking, "thinking"))
         if last_turn:
             imitated = conversation.text_of(last_turn["content"]).strip()
-            thinking = cell_text(last_turn.get("reasoning_content") or last_turn.get("thinking"))
+            stated = last_turn.get("reasoning_content") or last_turn.get("thinking")
+            thinking = cell_text(stated) or thinking
             graded = imitated if answer is None else graded
         elif not imitated and layout.completion:
             imitated = _reply_text(first_filled(row, layout.completion)[1])
         working, reply = split_working(imitated or "")
-        marked = reply if graded is imitated else split_working(graded or "")[1]
+        marked = reply if graded == imitated else split_working(graded or "")[1]
         return final_answer(marked) or None, thinking or working, reply or None
 
     def _images(
@@ -144,10 +147,3 @@ def _followed_by(prompt: str | list[Message], text: str) -> str | list[Message]:
     content = prompt[-1]["content"]
     ending = f"\n{text}" if isinstance(content, str) else [{"type": "text", "text": f"\n{text}"}]
     return [*prompt[:-1], prompt[-1] | {"content": content + ending}]
-
-
-def _check_backslashes(text: str) -> None:
-    if "\b" in text or "\f" in text or "\t" in text:
-        for eaten, meant in _EATEN_LATEX.items():
-            if eaten in text:
-                raise BadRow(f"{meant} was read as a control character; write it as \\{meant}")

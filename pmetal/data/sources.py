@@ -38,7 +38,6 @@ def open_source(settings: DataSettings, held_out: str | list[Row] | None) -> Sou
         raise InputError("No dataset was given. Name a file, a folder or a Hub id with --dataset.")
     split_text = settings.split if held_out is None else ""
     if isinstance(source, str) and not _path(source).exists():
-        # The first colon, since a slice has one too.
         for colon in re.finditer(":", source):
             if SPLIT.fullmatch(source[colon.end() :]):
                 source, split_text = source[: colon.start()], source[colon.end() :]
@@ -119,11 +118,10 @@ def _card_configs(readme: Path) -> list[dict[str, Any]]:
     if not readme.is_file() or not readme.read_bytes().startswith(b"---"):
         return []
     from huggingface_hub import metadata_load
-    from yaml import YAMLError
 
     try:
         configs = (metadata_load(readme) or {}).get("configs")
-    except (YAMLError, ValueError):
+    except Exception:  # its own, and those of its YAML library
         raise InputError(f"The header of {readme} is not valid YAML. Mend it.") from None
     return [c for c in configs if isinstance(c, dict)] if isinstance(configs, list) else []
 

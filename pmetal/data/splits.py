@@ -118,7 +118,7 @@ class Listing:
         """train.csv beside train.parquet is the same rows twice."""
         best = min(map(suffix_of, files), key=SUFFIXES.index)
         chosen = [file for file in files if suffix_of(file) == best]
-        chosen = [file for file in chosen if f"{file[:-3]}.gz" != file or file[:-3] not in files]
+        chosen = [file for file in chosen if not (file.endswith(".gz") and file[:-3] in files)]
         if len({re.sub(r"-[0-9a-f]{16}|\d+", "", file) for file in files}) > 1:
             log.warning(
                 "Several files of %s could be this split; reading %.300r. "

@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"  # for one column, whose commas are text
 _HEADER_WITHIN = 30  # lines
+_HEADER_LENGTH = 10_000  # characters
+_FENCE = re.compile(r"```\w*")
 _ROUNDED = re.compile(r"-?\d[.,]\d+E\+(1[1-9]|[2-9]\d)")  # how Excel shows a long integer
 _DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+),\d+")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
@@ -26,11 +28,13 @@ def read_table(lines: Iterator[str], name: str, flags: ColumnFlags) -> Rows:
     prompts = {plain_name(column) for column in ([flags.prompt] if flags.prompt else PROMPT)}
     golds = {plain_name(column) for column in ([flags.gold] if flags.gold else GOLD)}
     head = list(islice(lines, _HEADER_WITHIN))
-    if not "".join(head).strip():
+    if not head:
         return
     above, delimiter = _find_header(head, prompts, golds)
     records = _records(chain(head[above:], lines), delimiter, above)
-    number, header = next(records)
+    if not (first := next(records, None)):
+        return
+    number, header = first
     if isinstance(header, BadRow):
         raise InputError(f"{name} line {number}: {header}. Mend the header.")
     named = [column for column in header if column]
@@ -58,13 +62,18 @@ def read_table(lines: Iterator[str], name: str, flags: ColumnFlags) -> Rows:
 
 def _find_header(head: list[str], prompts: set[str], golds: set[str]) -> tuple[int, str]:
     """The number of lines above the header, and the delimiter."""
+    cells = {
+        delimiter: [_loose_cells(line[:_HEADER_LENGTH], delimiter) for line in head]
+        for delimiter in _DELIMITERS
+    }
+    names = {d: [set(map(plain_name, line)) - {""} for line in cells[d]] for d in _DELIMITERS}
 
     def fit(above: int, delimiter: str) -> tuple[bool, bool, bool, int, int]:
-        cells = next(csv.reader([head[above]], delimiter=delimiter, skipinitialspace=True), [])
-        names = {plain_name(cell) for cell in cells} - {""}
-        has_prompt = bool(names & prompts)
-        # A title may be the one word "Problem", so a line that also names the answer wins.
-        return has_prompt, has_prompt and bool(names & golds), bool(names), -above, len(cells)
+        line, earlier = names[delimiter][above], names[delimiter][:above]
+        # A title may be the one word "Problem", and so may a cell below a header that is not known.
+        has_both = bool(line & prompts and line & golds)
+        has_prompt = bool(line & prompts) and not any(2 <= len(line) <= len(e) for e in earlier)
+        return has_both, has_prompt, bool(line), -above, len(cells[delimiter][above])
 
     above, delimiter = max(product(range(len(head)), _DELIMITERS), key=lambda pair: fit(*pair))
     return above, delimiter if delimiter in head[above] else _NO_DELIMITER
@@ -95,7 +104,7 @@ def _records(
                 continue
             cells = _loose_cells(read[0], delimiter)
         cells = [cell.strip() for cell in cells]
-        if any(cells):
+        if any(cells) and not (len(cells) == 1 and _FENCE.fullmatch(cells[0])):
             yield number, cells
 
 
