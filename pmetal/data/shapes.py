@@ -85,7 +85,7 @@ class Recogniser:
                 last_turn = last_turn or turn
             if not any(m["role"] == "user" and m["content"] for m in prompt):
                 raise BadRow("the conversation has no message from the user")
-            if last_turn and not layout.gold:
+            if last_turn and not first_filled(row, layout.gold)[0]:
                 self.taken["gold answer", column] = None
         if layout.system and (system := self._take(row, layout.system, "system prompt")):
             prompt = _as_messages(prompt)

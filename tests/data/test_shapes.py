@@ -1,4 +1,5 @@
 import base64
+import io
 import json
 from contextlib import suppress
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from pmetal.config.sections import DataSettings
 from pmetal.data.columns import GOLD, IMAGES, OPTIONS, PROMPT
@@ -129,6 +131,15 @@ def test_marks_place_and_order_the_images(load):
     [problem] = load([row]).problems
     assert problem.prompt == [user([IMAGE, text("Is "), IMAGE, text(" in "), IMAGE, text("?")])]
     assert problem.images == (b"3", b"2", b"1")
+
+
+def test_a_pillow_image_becomes_bytes_and_counts_in_the_fingerprint(load):
+    red, again, blue = (
+        load([{"problem": "Q", "image": Image.new("RGB", (2, 2), colour)}])
+        for colour in ("red", "red", "blue")
+    )
+    assert Image.open(io.BytesIO(red.problems[0].images[0])).getpixel((0, 0)) == (255, 0, 0)
+    assert red.fingerprint == again.fingerprint != blue.fingerprint
 
 
 def test_content_parts_become_bare_markers(load):
