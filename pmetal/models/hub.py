@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from pmetal.errors import InputError
 
 # What is asked for by name when the Hub, or a mirror of it, will not list a repository.
-_STANDARD_FILES = (
+STANDARD_FILES = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -33,7 +33,7 @@ _STANDARD_FILES = (
     "video_preprocessor_config.json",
     "model.safetensors.index.json",
 )
-SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
+_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 _WEIGHTS = "model*.safetensors"  # all that mlx-lm reads
 _INDEX = "model.safetensors.index.json"
@@ -49,7 +49,7 @@ def locate(model: str, *, weights: bool = True, trust_remote_code: bool = False)
         raise InputError(f"{model} is a file. Give the model's folder, which has its config.json.")
     if folder.is_dir():
         weights = True  # they cost nothing to check
-    elif model.startswith((".", "/", "~")) or not _is_hub_id(model):
+    elif not is_hub_id(model):
         raise InputError(f"There is no folder {model}, nor is that a Hub id (owner/name).")
     else:
         folder = _download(model, weights, trust_remote_code)
@@ -93,17 +93,17 @@ def weight_bytes(model: str, folder: Path) -> int | None:
         return None
 
 
-def _tensor_bytes(file: Path) -> int:
-    with file.open("rb") as stream:
-        return file.stat().st_size - 8 - int.from_bytes(stream.read(8), "little")
-
-
-def _is_hub_id(model: str) -> bool:
+def is_hub_id(model: str) -> bool:
     try:
         validate_repo_id(model)
     except errors.HFValidationError:
         return False
     return True
+
+
+def _tensor_bytes(file: Path) -> int:
+    with file.open("rb") as stream:
+        return file.stat().st_size - 8 - int.from_bytes(stream.read(8), "little")
 
 
 def _download(model: str, weights: bool, trust_remote_code: bool) -> Path:
@@ -136,7 +136,7 @@ def _fetch(model: str, weights: bool, trust_remote_code: bool) -> Path:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    fetch_all(_STANDARD_FILES if listed is None else _matching(listed, *SMALL_FILES))
+    fetch_all(STANDARD_FILES if listed is None else _matching(listed, *_SMALL_FILES))
     if trust_remote_code:
         fetch_all(_own_code(folder) if listed is None else _matching(listed, "*.py"))
     _check_small_files(model, folder, trust_remote_code)  # before gigabytes are spent on it

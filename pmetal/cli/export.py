@@ -1,0 +1,70 @@
+"""`pmetal export`"""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from pmetal.cli.options import print_json
+
+
+@click.command()
+@click.argument("run", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option(
+    "--format",
+    type=click.Choice(["peft", "mlx", "hf"]),
+    required=True,
+    help="A PEFT adapter, or a fused model for mlx-lm or for transformers.",
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    required=True,
+    metavar="DIR",
+    help="A new or empty folder.",
+)
+@click.option("-m", "--model", help="The base model, if it is not where the run says.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "bfloat16", "float16"]),
+    default="float32",
+    show_default=True,
+    help="A fused model's type. 16 bits halve its size, and round part of the update away.",
+)
+@click.option("--trust-remote-code", is_flag=True, help="Let the model's own Python code run.")
+@click.option("--repo-id", metavar="OWNER/NAME", help="Upload to this Hub repository.")
+@click.option("--public", is_flag=True, help="Make the upload public. Default: private.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def export(
+    run: Path,
+    format: str,
+    output: Path,
+    model: str | None,
+    dtype: str,
+    trust_remote_code: bool,
+    repo_id: str | None,
+    public: bool,
+    as_json: bool,
+) -> None:
+    """Write a run as a PEFT adapter or a fused model, with a model card."""
+    from pmetal.models.export import export_run
+    from pmetal.models.export_upload import check_upload, upload
+
+    if repo_id is not None:
+        check_upload(repo_id)
+    elif public:
+        raise click.UsageError("--public is for an upload. Add --repo-id, or drop it.")
+    result = export_run(
+        run, format, output, model=model, dtype=dtype, trust_remote_code=trust_remote_code
+    )
+    url = upload(result.output, repo_id, public=public) if repo_id else None
+
+    if as_json:
+        print_json({"ok": True, **asdict(result), "output": str(result.output), "url": url})
+        return
+    click.echo(f"Wrote {result.size_bytes / 1e6:,.1f} MB to {result.output}.")
+    if result.update_kept is not None:
+        click.echo(f"In {result.dtype}, it keeps {result.update_kept:.1%} of the adapter's update.")
+    if url:
+        click.echo(f"Uploaded to {url}.")

@@ -1,0 +1,95 @@
+"""Undoes what mlx-lm's `sanitize` does to a checkpoint, and writes the shards."""
+
+import json
+import logging
+from pathlib import Path
+
+import mlx.core as mx
+
+from pmetal.errors import InputError
+from pmetal.models.layer_names import expert_path, in_language_model
+from pmetal.models.tensors import Tensors
+
+logger = logging.getLogger(__name__)
+
+# mlx-lm and transformers name and store these families' tensors alike.
+SAME_NAMES = ("llama", "mistral", "smollm3", "phi3", "qwen2", "qwen3", "gemma2", "gemma3_text")
+SHARD_BYTES = 2 * 2**30  # also about the most that is in memory at once
+
+
+def to_hub_layout(tensors: Tensors, family: str) -> Tensors:
+    if family in SAME_NAMES:
+        return tensors
+    if family == "qwen3_moe":
+        return _unstacked(tensors)
+    if family == "qwen3_5":
+        return _from_qwen3_5(tensors)
+    raise InputError(
+        f"These {family} weights are in MLX's layout, and the way back to the Hub's is not known "
+        "for that family. Use --format mlx."
+    )
+
+
+def round_norms_as_loaded(tensors: Tensors, family: str) -> Tensors:
+    """mlx-lm adds 1 to Qwen3.5's norms in their stored type, so training saw them rounded."""
+    names = filter(_is_offset_norm, filter(in_language_model, tensors))
+    rounded = {name: (tensors[name] + 1).astype(mx.float32) - 1 for name in names}
+    return tensors | rounded if family == "qwen3_5" else tensors
+
+
+def save_tensors(path: Path, tensors: Tensors, format: str) -> None:
+    """Through a Python file, so that a full disk is an `OSError`."""
+    with path.open("wb") as file:
+        mx.save_safetensors(file, tensors, {"format": format})
+
+
+def plan_shards(tensors: Tensors) -> dict[str, list[str]]:
+    """File names, each with its tensors' names."""
+    shards: list[list[str]] = []
+    room = 0
+    for name in sorted(tensors):
+        if tensors[name].nbytes > room:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(name)
+        room -= tensors[name].nbytes
+    if len(shards) == 1:
+        return {"model.safetensors": shards[0]}
+    return {f"model-{n:05}-of-{len(shards):05}.safetensors": s for n, s in enumerate(shards, 1)}
+
+
+def write_index(folder: Path, shards: dict[str, list[str]], size: int) -> None:
+    if len(shards) > 1:
+        places = {name: file for file, names in shards.items() for name in names}
+        index = {"metadata": {"total_size": size}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _unstacked(tensors: Tensors) -> Tensors:
+    result = {}
+    for name, tensor in tensors.items():
+        if "switch_mlp" in name:
+            result |= {expert_path(name, expert): tensor[expert] for expert in range(len(tensor))}
+        else:
+            result[name] = tensor
+    return result
+
+
+def _from_qwen3_5(tensors: Tensors) -> Tensors:
+    if not all(map(in_language_model, tensors)):
+        logger.warning("The export is for text: it leaves out the base model's vision tower.")
+    result = {}
+    for name in filter(in_language_model, tensors):
+        tensor = tensors[name]
+        if name.endswith("conv1d.weight"):
+            tensor = tensor.swapaxes(1, 2)
+        elif _is_offset_norm(name):
+            tensor = tensor - 1
+        name = name.replace("language_model.model.", "model.language_model.")
+        result[name.removeprefix("language_model.")] = tensor
+    return result
+
+
+def _is_offset_norm(name: str) -> bool:
+    """The Hub stores these of Qwen3.5's as their distance from 1."""
+    return name.endswith("norm.weight") and "linear_attn.norm" not in name

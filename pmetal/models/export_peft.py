@@ -1,0 +1,74 @@
+"""An adapter in PEFT's files, under the names that transformers gives the layers."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from pmetal.errors import InputError
+from pmetal.models.adapter import CONFIG_FILE, Adapter
+from pmetal.models.adapter_import import PEFT_PREFIX, PEFT_WEIGHTS_FILE
+from pmetal.models.export_layout import SAME_NAMES, save_tensors
+from pmetal.models.layer_names import ending, expert_path, in_language_model
+
+logger = logging.getLogger(__name__)
+
+_TEXT_BLOCKS = dict.fromkeys((*SAME_NAMES, "qwen3_moe", "qwen3_5"), "model.layers") | {
+    "gemma3": "model.language_model.layers"
+}
+_VISION_BLOCKS = dict.fromkeys(("idefics3", "smolvlm"), "model.text_model.layers") | dict.fromkeys(
+    ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3"), "model.language_model.layers"
+)
+
+
+def write_peft(
+    folder: Path, adapter: Adapter, base: str, config: dict[str, Any], *, qlora: bool, vision: bool
+) -> None:
+    family = config["model_type"]
+    blocks = (_VISION_BLOCKS if vision else _TEXT_BLOCKS).get(family)
+    if blocks is None:
+        raise InputError(
+            f"The names that transformers gives the layers of {family} are not known here. "
+            "Use --format hf or mlx."
+        )
+    if qlora or "quantization" in config:
+        logger.warning(
+            "The adapter was trained on quantised weights, and PEFT will put it on others. "
+            "--format hf keeps the weights that it was trained on."
+        )
+
+    tensors, targets = {}, set()
+    for layer in adapter.layers:
+        if not in_language_model(layer):
+            raise InputError(f"{layer} is outside the language model. Use --format hf or mlx.")
+        path = f"{blocks}.{ending(layer)}" if ending(layer)[0].isdigit() else ending(layer)
+        a, b = adapter.weights[f"{layer}.lora_a"], adapter.weights[f"{layer}.lora_b"]
+        pairs = {path: (a.T, b.T)}
+        if a.ndim == 3:
+            pairs = {expert_path(path, e): (a[e], b[e]) for e in range(len(a))}
+        for name, pair in pairs.items():
+            tensors[f"{PEFT_PREFIX}{name}.lora_A.weight"] = pair[0]
+            tensors[f"{PEFT_PREFIX}{name}.lora_B.weight"] = pair[1]
+        targets.add(path)
+    if experts := {path.rpartition(".")[2] for path in targets if "switch_mlp" in path}:
+        if ("gate_proj" in experts) != ("up_proj" in experts):
+            raise InputError(
+                "transformers joins an expert's gate_proj and up_proj, so PEFT cannot adapt one "
+                "alone. Use --format hf."
+            )
+        targets = {path.rpartition(".")[2] for path in targets}  # all that PEFT converts
+
+    alpha, local = round(adapter.scale * adapter.rank, 9), Path(base).expanduser()
+    peft_config = {
+        "peft_type": "LORA",
+        "task_type": None if vision else "CAUSAL_LM",
+        "base_model_name_or_path": str(local.resolve()) if local.is_dir() else base,
+        "r": adapter.rank,
+        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": sorted(targets),
+        "inference_mode": True,
+    }
+    save_tensors(folder / PEFT_WEIGHTS_FILE, tensors, "pt")
+    (folder / CONFIG_FILE).write_text(json.dumps(peft_config, indent=2) + "\n")

@@ -1,0 +1,42 @@
+"""One layer goes by several paths.
+
+    model.language_model.layers.3.mlp.up_proj    in Qwen3.5's checkpoint
+    language_model.model.layers.3.mlp.up_proj    in mlx-lm
+    model.layers.3.mlp.up_proj                   in transformers, loaded for text alone
+
+All agree from the block's number on.
+"""
+
+import re
+from collections.abc import Iterable
+
+_BESIDE_THE_LANGUAGE_MODEL = re.compile(r"vision|visual|audio|connector|projector|\bmtp\b")
+
+
+class LayerIndex:
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._paths = set(paths)
+        self._by_ending: dict[str, list[str]] = {}
+        for path in filter(in_language_model, self._paths):
+            self._by_ending.setdefault(ending(path), []).append(path)
+
+    def find(self, path: str) -> str | None:
+        if path in self._paths:
+            return path
+        found = self._by_ending.get(ending(path), []) if in_language_model(path) else []
+        return found[0] if len(found) == 1 else None
+
+
+def in_language_model(path: str) -> bool:
+    return not _BESIDE_THE_LANGUAGE_MODEL.search(path)
+
+
+def ending(path: str) -> str:
+    """As `3.mlp.up_proj`; outside the blocks, as `lm_head`."""
+    found = re.search(r"\.(\d+\..*)", path)
+    return found[1] if found else path.rpartition(".")[2]
+
+
+def expert_path(path: str, expert: int) -> str:
+    """MLX stacks a block's experts in one layer; the Hub has a layer for each."""
+    return path.replace("switch_mlp", f"experts.{expert}")

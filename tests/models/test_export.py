@@ -1,0 +1,199 @@
+import errno
+import json
+import shutil
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from huggingface_hub import ModelCard
+from mlx_lm.utils import load_model, save_model
+
+from pmetal.cli.main import main
+from pmetal.errors import InputError, RunError
+from pmetal.models import export_layout
+from pmetal.models.export import export_run
+from tests import tiny
+from tests.models import trained_runs
+from tests.models.hub_server import serving
+from tests.models.trained_runs import logits_of, make_run
+
+
+@pytest.fixture
+def run(tmp_path):
+    make_run(tmp_path / "run")
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with serving(monkeypatch, tmp_path / "cache") as hub:
+        yield hub
+
+
+def export(*arguments):
+    return CliRunner().invoke(main, ["export", *map(str, arguments)])
+
+
+def files(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def edited_base(tmp_path, tensors=None, **config):
+    base = shutil.copytree(tiny.checkpoint(), tmp_path / "base")
+    own = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(own | config))
+    if tensors:
+        mx.save_safetensors(base / "model-extra.safetensors", tensors)
+    return str(base)
+
+
+@pytest.mark.parametrize(("family", "base", "format"), trained_runs.CASES)
+def test_transformers_and_peft_give_our_logits(tmp_path, out, family, base, format):
+    """They were recorded from an export with this digest."""
+    ours = make_run(tmp_path / "run", family, base)
+    export_run(tmp_path / "run", format, out)
+    theirs, digest = trained_runs.recorded(f"{family}-{base}-{format}"), trained_runs.digest(out)
+    assert digest["form"] == theirs["form"]
+    assert digest["values"] == pytest.approx(theirs["values"], abs=1e-3)
+    np.testing.assert_allclose(ours[: len(theirs["logits"])], theirs["logits"], atol=1e-3)
+
+
+@pytest.mark.parametrize("base", ["float", "4bit", "qlora"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5"])
+def test_mlx_lm_loads_the_fused_model_from_its_shards(tmp_path, out, monkeypatch, family, base):
+    monkeypatch.setattr(export_layout, "SHARD_BYTES", 200_000)
+    ours = make_run(tmp_path / "run", family, base)
+    assert export_run(tmp_path / "run", "mlx", out).update_kept > 0.9999
+    index = json.loads((out / "model.safetensors.index.json").read_text())
+    assert set(index["weight_map"].values()) == {file.name for file in out.glob("*.safetensors")}
+    model, tokenizer = mlx_lm.load(str(out))
+    assert tokenizer.chat_template and len(tokenizer.eos_token_ids) == 2
+    np.testing.assert_allclose(logits_of(model), ours, atol=1e-3)
+
+
+def test_what_rounding_loses_of_a_small_update_is_reported(tmp_path, out):
+    make_run(tmp_path / "run", size=0.01)
+    export_run(tmp_path / "run", "hf", tmp_path / "exact")
+    result = export(tmp_path / "run", "--format", "hf", "-o", out, "--dtype", "bfloat16", "--json")
+    folders = (tiny.checkpoint(), tmp_path / "exact", out)
+    base, exact, stored = (mx.load(folder / "model.safetensors") for folder in folders)
+    adapted = [name for name in base if "proj" in name]
+    error, update = (
+        mx.linalg.norm(mx.concatenate([(other[n] - exact[n]).flatten() for n in adapted])).item()
+        for other in (stored, base)
+    )
+    kept = json.loads(result.stdout)["update_kept"]
+    assert kept == pytest.approx(1 - error / update, abs=1e-3) and 0 < kept < 0.9
+    assert f"kept {kept:.1%}" in result.stderr
+    assert f"kept {kept:.1%}" in (out / "README.md").read_text()
+
+
+def test_a_vision_tower_comes_through_and_a_stale_tied_head_does_not(tmp_path, run, out):
+    tower = "vision_model.layers.0.self_attn.q_proj.weight"
+    base = edited_base(tmp_path, {tower: mx.ones((128, 64)), "lm_head.weight": mx.ones((288, 64))})
+    export_run(run, "hf", out, model=base)
+    tensors = mx.load(out / "model.safetensors")
+    assert (tensors[tower] == 1).all() and "lm_head.weight" not in tensors
+
+
+def test_a_full_run_goes_back_to_the_hubs_layout_without_its_logs(tmp_path, out):
+    source = tiny.checkpoint("qwen3_5")
+    run = shutil.copytree(source, tmp_path / "run", ignore=shutil.ignore_patterns("*.safetensors"))
+    save_model(run, load_model(source)[0])
+    (run / "summary.json").write_text("{}")
+    assert export_run(run, "hf", out).update_kept is None
+    assert set(files(out)) == {*files(source), "README.md"}
+    before, after = (mx.load(folder / "model.safetensors") for folder in (source, out))
+    assert before.keys() == after.keys()
+    assert all(mx.allclose(before[name], after[name], atol=1e-6) for name in before)
+    with pytest.raises(InputError, match="no adapter"):
+        export_run(run, "peft", tmp_path / "peft")
+
+
+def test_the_best_adapter_takes_its_runs_settings(tmp_path, out):
+    ours = make_run(tmp_path / "run/best", base="qlora")
+    (tmp_path / "run/best/config.toml").rename(tmp_path / "run/config.toml")
+    export_run(tmp_path / "run/best", "mlx", out)
+    np.testing.assert_allclose(logits_of(load_model(out)[0]), ours, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("format", "config", "message"),
+    [
+        ("peft", {"model_type": "novel"}, "novel"),
+        ("hf", {"model_type": "novel", "quantization": {"bits": 4}}, "novel"),
+        ("mlx", {"quantization_config": {"quant_method": "awq"}}, "awq"),
+    ],
+)
+def test_a_base_that_would_come_out_wrong_is_refused(tmp_path, run, out, format, config, message):
+    with pytest.raises(InputError, match=message):
+        export_run(run, format, out, model=edited_base(tmp_path, **config))
+    assert not out.exists()
+
+
+@pytest.mark.parametrize("other", [{"num_hidden_layers": 1}, {"intermediate_size": 64}])
+def test_another_base_is_refused(run, out, other):
+    with pytest.raises(InputError, match="Give --model the model"):
+        export_run(run, "hf", out, model=str(tiny.checkpoint(**other)))
+
+
+def test_a_folder_with_files_is_never_written_to(run):
+    before = files(run)
+    result = export(run, "--format", "mlx", "-o", run)
+    assert result.exit_code == 2 and "not an empty folder" in result.stderr
+    assert files(run) == before
+
+
+def test_a_full_disk_leaves_nothing_behind(tmp_path, run, out, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(shutil, "copyfile", fail)
+    with pytest.raises(RunError, match="No space"):
+        export_run(run, "mlx", out)
+    assert list(tmp_path.iterdir()) == [run]
+
+
+def test_the_card_names_a_hub_base_and_no_local_path(tmp_path, out, hub):
+    hub.add("owner/base", tiny.checkpoint())
+    settings = {"dataset": "/home/me/sums.jsonl", "system_prompt": "```\n<b>"}
+    make_run(tmp_path / "run", **settings)
+    export_run(tmp_path / "run", "hf", out)
+    text = (out / "README.md").read_text()
+    assert '"sums.jsonl"' in text and "\n    ```\n    <b>" in text
+    assert "/home" not in text and str(tiny.checkpoint()) not in text
+
+    export_run(tmp_path / "run", "peft", tmp_path / "peft", model="owner/base")
+    card = ModelCard.load(tmp_path / "peft/README.md").data
+    assert (card.base_model, card.library_name) == ("owner/base", "peft")
+    assert "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize("flags", [[], ["--public"]])
+def test_an_upload_is_whole_and_private_by_default(run, out, hub, flags):
+    result = export(run, "--format", "hf", "-o", out, "--repo-id", "me/sums", "--json", *flags)
+    assert json.loads(result.stdout)["url"] == f"{hub.url}/me/sums"
+    assert hub.repos["me/sums"] == files(out)
+    assert ("me/sums" in hub.private) == (not flags)
+
+
+@pytest.mark.parametrize(("flags", "message"), [([], "is public"), (["--public"], "other weights")])
+def test_a_repository_that_exists_is_not_misused(run, out, hub, flags, message):
+    before = dict(hub.add("me/sums", tiny.checkpoint()))
+    result = export(run, "--format", "peft", "-o", out, "--repo-id", "me/sums", *flags)
+    assert result.exit_code == 2 and message in result.stderr
+    assert hub.repos["me/sums"] == before
+
+
+def test_a_refused_upload_keeps_the_export(run, out, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_expired")
+    result = export(run, "--format", "peft", "-o", out, "--repo-id", "me/sums")
+    assert result.exit_code == 1 and "hf upload" in result.stderr
+    assert (out / "adapter_model.safetensors").exists()

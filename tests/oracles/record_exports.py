@@ -1,0 +1,70 @@
+"""Records the logits that transformers and PEFT give for each export, beside its digest.
+
+    python -m tests.oracles.record_exports PYTHON
+
+PYTHON is the interpreter of an environment with PyTorch, transformers and PEFT. The versions go
+into the fixture, exports.json.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+FIXTURE = Path(__file__).with_name("exports.json")
+
+
+def record(python):
+    import pmetal  # noqa: F401  (loads BLAS, which has to come before MLX)
+    from pmetal.models.export import export_run
+    from tests.models import trained_runs
+
+    with tempfile.TemporaryDirectory() as temporary:
+        cases, ours = {}, {}
+        for family, base, format in trained_runs.CASES:
+            name = f"{family}-{base}-{format}"
+            run, output = Path(temporary, "runs", name), Path(temporary, "exports", name)
+            ours[name] = trained_runs.make_run(run, family, base)
+            export_run(run, format, output)
+            cases[name] = trained_runs.digest(output)
+        folder = trained_runs.make_peft_adapter(output.with_name("made-by-peft"))
+        ours[folder.name], cases[folder.name] = trained_runs.logits_with(folder), {}
+        command = [python, __file__, "--load", str(output.parent), json.dumps(trained_runs.IDS)]
+        theirs = json.loads(subprocess.check_output(command).splitlines()[-1])
+    for name, case in cases.items():
+        logits = theirs["logits"][name]
+        print(f"{name}: largest error {abs(ours[name] - logits).max():.1e}")
+        case["logits"] = [round(logit, 5) for logit in logits[: trained_runs.KEPT_LOGITS]]
+    lines = [f" {json.dumps(k)}: {json.dumps(v)}" for k, v in (theirs["versions"] | cases).items()]
+    FIXTURE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def load(exports, ids):
+    import peft
+    import torch
+    import transformers
+
+    logits = {}
+    for folder in Path(exports).iterdir():
+        is_adapter = folder.name.endswith("peft")
+        base = (
+            peft.PeftConfig.from_pretrained(folder).base_model_name_or_path
+            if is_adapter
+            else folder
+        )
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            base, attn_implementation="eager", output_loading_info=True
+        )
+        assert not any(report.values()), (folder.name, report)
+        transformers.AutoTokenizer.from_pretrained(base)
+        if is_adapter:
+            model = peft.PeftModel.from_pretrained(model, folder)
+        with torch.no_grad():
+            logits[folder.name] = model(torch.tensor([json.loads(ids)])).logits[0, -1].tolist()
+    versions = {library.__name__: library.__version__ for library in (peft, torch, transformers)}
+    print(json.dumps({"versions": versions, "logits": logits}))
+
+
+if __name__ == "__main__":
+    load(*sys.argv[2:]) if sys.argv[1] == "--load" else record(sys.argv[1])
