@@ -54,8 +54,11 @@ def read_adapter(folder: Path, model: nn.Module | None = None) -> Adapter:
     if model is None:
         return adapter
     paths = LayerIndex(path for path, _ in model.named_modules())
-    parts = ((*name.rsplit(".", 1), weight) for name, weight in adapter.weights.items())
-    weights = {f"{paths.find(layer) or layer}.{part}": weight for layer, part, weight in parts}
+    weights = {
+        f"{paths.find(layer) or layer}.{half}": adapter.weights[f"{layer}.{half}"]
+        for layer in adapter.layers
+        for half in ("lora_a", "lora_b")
+    }
     return Adapter(weights, adapter.scale)
 
 

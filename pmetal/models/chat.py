@@ -185,7 +185,7 @@ class Chat:
     def _messages(self, problem: Problem) -> list[Message]:
         """The row's conversation, with what the settings ask of the model."""
         if isinstance(problem.prompt, str):
-            messages = [{"role": "user", "content": problem.prompt}]
+            messages: list[Message] = [{"role": "user", "content": problem.prompt}]
         else:
             messages = [self._plain(message) for message in problem.prompt]
         system = self.settings.system_prompt

@@ -70,7 +70,7 @@ def _read(source: Path, config: dict[str, Any]) -> tuple[Tensors, bool]:
     tensors: Tensors = {}
     for file in files:
         tensors |= typing.cast(Tensors, mx.load(str(file)))
-    overall = config.get("quantization")
+    overall = config.get("quantization") or {}
     if not overall and (foreign := config.get("quantization_config")):
         raise InputError(
             f"The base model is quantised with {foreign.get('quant_method')}, which cannot be "
@@ -102,7 +102,8 @@ def _round_as_qlora_did(tensors: Tensors, source: Path, config: dict[str, Any]) 
     for path, module in model.named_modules():
         if "scales" in module and path not in before:
             for name in _holders(index, path, module.weight):
-                tensors[name] = _dequantised(*mx.quantize(tensors[name], **QLORA), **QLORA)
+                parts = mx.quantize(tensors[name], QLORA["group_size"], QLORA["bits"])
+                tensors[name] = _dequantised(*parts, **QLORA)
 
 
 def _settle_tied_head(tensors: Tensors, config: dict[str, Any]) -> None:

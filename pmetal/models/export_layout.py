@@ -66,7 +66,7 @@ def write_index(folder: Path, shards: dict[str, list[str]], size: int) -> None:
 
 
 def _unstacked(tensors: Tensors) -> Tensors:
-    result = {}
+    result: Tensors = {}
     for name, tensor in tensors.items():
         if "switch_mlp" in name:
             result |= {expert_path(name, expert): tensor[expert] for expert in range(len(tensor))}
