@@ -18,7 +18,9 @@ from pmetal.rewards.thinking import split_thinking
 from pmetal.rewards.worker import CallError, Worker
 
 _SECONDS = 10.0  # sympy needs well under one for any honest answer
-_PLAIN = re.compile(r"[-+(\[]?[A-Za-z0-9][-+*/^=.,()\[\] A-Za-z0-9]{0,80}")
+# A gold answer with a digit, paired braces and no mark inside comes out of a box unchanged.
+_FLAT = r"(?:[^{}\\\n#<]|\\(?!f?box).)"
+_SAFE = re.compile(rf"(?=.*\d)(?:{_FLAT}|\{{(?:{_FLAT}|\{{{_FLAT}*+\}})*+\}})*+")
 
 
 class Accuracy(Reward):
@@ -34,9 +36,10 @@ class Accuracy(Reward):
     async def score(self, group: Group, progress: Progress) -> Sequence[Verdict]:
         if group.problem.gold is None:
             return [Verdict()] * len(group.completions)
-        gold, question = _final(group.problem.gold), _question(group.problem)
+        gold, question = group.problem.gold, _question(group.problem)
+        verbal = is_verbal(gold)
         answers = [
-            _answer(completion, group.prompt.opens_thinking, question, is_verbal(gold))
+            _answer(completion, group.prompt.opens_thinking, question, verbal)
             for completion in group.completions
         ]
         verdicts = {a: await self._grade(gold, a, question) for a in dict.fromkeys(answers)}
@@ -88,11 +91,6 @@ def _answer(completion: Completion, opened: bool, question: str, verbal: bool) -
     return stated_answer(reply) if verbal else last_expression(reply)
 
 
-def _final(gold: str) -> str:
-    """A gold answer may come with its working, as a chat's last turn does."""
-    return marked_answer(split_thinking(gold).reply or "") or gold.strip()
-
-
 def _question(problem: Problem) -> str:
     if isinstance(problem.prompt, str):
         return problem.prompt
@@ -103,11 +101,10 @@ def _question(problem: Problem) -> str:
 
 def _fault(gold: str) -> str | None:
     """Why the gold answer, given as the answer, would not grade as right."""
-    if _PLAIN.fullmatch(gold):
+    if len(gold) <= LONGEST and _SAFE.fullmatch(gold):
         return None
-    final = _final(gold)
-    if len(final) > LONGEST:
-        return f"the gold answer has {len(final)} characters, and no marked final answer"
-    if compare(final, marked_answer(rf"\boxed{{{final}}}") or "") is not True:
+    if len(gold) > LONGEST:
+        return f"the gold answer has {len(gold)} characters, and no marked final answer"
+    if compare(gold, marked_answer(rf"\boxed{{{gold}}}") or "") is not True:
         return f"the gold answer {gold!r:.80} does not grade as right when given as the answer"
     return None

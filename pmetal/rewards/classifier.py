@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -77,7 +77,7 @@ def load(folder: Path, template: str | None, max_length: int) -> Callable[[Reque
 def _load_model(folder: Path, config: dict[str, Any]) -> nn.Module:
     weights: dict[str, Any] = {}
     for file in hub.weight_files(folder):
-        weights.update(mx.load(str(file)))
+        weights |= cast(dict[str, mx.array], mx.load(str(file)))
     is_encoder = config["model_type"] in ENCODERS
     labels = weights["classifier.weight" if is_encoder else "score.weight"].shape[0]
     model = (EncoderClassifier if is_encoder else DecoderClassifier)(config, labels)
@@ -105,4 +105,4 @@ def _run(model: nn.Module, rows: Sequence[Encoded]) -> list[float]:
     segments = mx.array([row.segments + [0] * (width - len(row.ids)) for row in rows])
     logits = model(ids, segments, mx.array([len(row.ids) for row in rows]))
     values = logits if logits.shape[1] == 1 else mx.softmax(logits, axis=1)
-    return [value.item() for value in values[:, -1]]
+    return cast(list[float], values[:, -1].tolist())

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from pmetal.rewards.notation import squeeze, tidy
+
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.S | re.I)
 _BRACE = re.compile(r"(\\(?:boxed|fbox) ?\{)|\\.|[{}]", re.S)
 _BARE_BOX = re.compile(r"\\boxed +([^\s{$][^\s$]*)")
@@ -14,7 +16,9 @@ _LABEL = re.compile(
     re.M,
 )
 _HEADING = re.compile(r"[*_]*(?:\d+[.)] +)?[*_]*[A-Za-z]{2}")
-_JOINER = re.compile(r"(?:[\s,;$/*.]|\\[()\[\]]|\\q?quad|\\text\{|\}|or|and|maybe|[a-z] ?=)*", re.I)
+_FIRST_SENTENCE = re.compile(r"(?<=[\d)}$*%])\. (?=[A-Z])(?!Or\b|Maybe|Perhaps)")
+_GLUE = r"[ ,;$/*}]|\\[()\[\]]|\\q?quad|\\text\{|[a-z] ?="
+_JOINER = re.compile(rf"(?:{_GLUE})*+(?:[.\s]*+(?:or|and|maybe|perhaps)(?:\s|{_GLUE})*+)*", re.I)
 
 _SENTENCE_END = re.compile(r"(?<=[.?!])\s+|\n")
 _WORD = re.compile(r"\w+|[-+*/×÷=^]")
@@ -34,7 +38,9 @@ _EXPRESSION = (
 )
 _MATHS = re.compile(rf"(?P<set_off>{_DISPLAY}|{_INLINE})|{_EXPRESSION}", re.S)
 _ASIDE = re.compile(r"[(\[].*[a-z]{2}.*[)\]]")
-_LISTING = re.compile(r",? (?:[a-z]+ )?or (?:maybe |perhaps |[a-z] ?= ?)?|[,;] ?| ", re.I)
+_LISTING = re.compile(r",? (?:[a-z]+ )?or (?:maybe |perhaps |[a-z] ?= ?)?|,? and |[,;] ?| ", re.I)
+_CLAUSE = re.compile(r"(?:,|,? and) \S+ [a-z]{2}")
+_VERDICT = re.compile(r"\W{0,3}\b(?:(?i:yes|no|true|false)\b(?! [a-z])|[A-Z][.)])")
 _STATED = re.compile(r"\b(?:answer|option|choice) is:?\s*", re.I)
 
 
@@ -45,7 +51,7 @@ class _Span(NamedTuple):
 
 
 def marked_answer(reply: str, truncated: bool = False) -> str | None:
-    """The last marked answer. Marks side by side are one answer that lists them all."""
+    """The last marked answer. Marks side by side on a line are one answer that lists them all."""
     enclosed = [*_tags(reply), *_boxes(reply)]
     # A truncated last line may have lost digits.
     lines = [line for line in _lines(reply) if not (truncated and line.end == len(reply))]
@@ -56,12 +62,14 @@ def marked_answer(reply: str, truncated: bool = False) -> str | None:
         if marks and mark.start < marks[-1].end:  # the inner of two marks is the more exact
             marks.pop()
         marks.append(mark)
-    return _last_run(reply, marks, _JOINER)
+    return _listed(_last_run(reply, marks, _JOINER))
 
 
 def last_expression(reply: str) -> str | None:
     """The last number or expression, with those before it if it ends a list of candidates."""
-    return _last_run(reply, _expressions(reply), _LISTING)
+    run = _last_run(reply, _expressions(reply), _LISTING)
+    is_clause = len(run) == 2 and _CLAUSE.match(reply, run[0].end)  # "by day 3, 18 are left"
+    return _listed(run[1:] if is_clause else run)
 
 
 def expressions(text: str) -> list[str]:
@@ -69,9 +77,12 @@ def expressions(text: str) -> list[str]:
 
 
 def stated_answer(reply: str) -> str | None:
-    """For an answer in words: what follows "the answer is", or else the reply."""
-    *before, last = _STATED.split(reply.strip())
-    return (_SENTENCE_END.split(last)[0] if before else last) or None
+    """For an answer in words: what follows "the answer is", or else the concluding sentence."""
+    *before, rest = _STATED.split(reply.strip())
+    sentences = _SENTENCE_END.split(rest)
+    if not before and _VERDICT.search(sentences[-1]):
+        return sentences[-1]
+    return (sentences[0] if before or _VERDICT.match(rest) else sentences[-1]) or None
 
 
 def without_question(reply: str, question: str) -> str:
@@ -91,11 +102,16 @@ def _words(text: str) -> str:
     return f" {' '.join(_WORD.findall(text.lower()))} "
 
 
-def _last_run(reply: str, spans: list[_Span], joiner: re.Pattern[str]) -> str | None:
+def _last_run(reply: str, spans: list[_Span], joiner: re.Pattern[str]) -> list[_Span]:
     first = len(spans) - 1
     while first > 0 and joiner.fullmatch(reply, spans[first - 1].end, spans[first].start):
         first -= 1
-    return ", ".join(dict.fromkeys(span.text.strip() for span in spans[first:])) or None
+    return spans[first:]
+
+
+def _listed(spans: list[_Span]) -> str | None:
+    distinct = {squeeze(tidy(span.text)): span.text.strip() for span in spans}
+    return ", ".join(distinct.values()) or None
 
 
 def _expressions(text: str) -> list[_Span]:
@@ -130,7 +146,8 @@ def _boxes(reply: str) -> Iterator[_Span]:
 
 
 def _lines(reply: str) -> Iterator[_Span]:
-    yield from (_Span(*found.span(), found[1]) for found in _LABEL.finditer(reply))
+    for found in _LABEL.finditer(reply):
+        yield _Span(*found.span(), _FIRST_SENTENCE.split(found[1])[0])
     end = len(reply.rstrip())
     for found in _HASHES.finditer(reply):
         is_heading = found.end() < end and _HEADING.match(found[1])  # Markdown's, with text below

@@ -36,17 +36,19 @@ def load(source: str | bytes) -> Callable[[Any], Any]:
     function = pickle.loads(source) if isinstance(source, bytes) else _import(source)
     runner = asyncio.Runner()
 
-    def plain(request: Call | frozenset[str]) -> list[Verdict] | None:
+    def plain(request: Call | frozenset[str]) -> list[Verdict]:
         if not isinstance(request, Call):
-            return _check_signature(function, request)
+            _check_signature(function, request)
+            return []
         log = _Log(len(request.completions))
         result = function(**_arguments(function, request, log))
         # A decorator can hide that a function is async.
         return log.verdicts(runner.run(result) if inspect.iscoroutine(result) else result)
 
-    async def overlapping(request: Call | frozenset[str]) -> list[Verdict] | None:
+    async def overlapping(request: Call | frozenset[str]) -> list[Verdict]:
         if not isinstance(request, Call):
-            return _check_signature(function, request)
+            _check_signature(function, request)
+            return []
         log = _Log(len(request.completions))
         return log.verdicts(await function(**_arguments(function, request, log)))
 

@@ -13,6 +13,7 @@ from pmetal.rewards.reward import Progress, Reward, Verdict
 from pmetal.rewards.worker import CallError, Worker
 
 BATCH_TOKENS = 16384  # a larger group takes several passes, so that the memory plan holds
+_FIELDS = {"prompt", "completion"}
 _DECODERS = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 ENCODERS = {"bert": "Bert", "distilbert": "DistilBert"}
 _CLASSES = {k: f"{v}ForSequenceClassification" for k, v in (_DECODERS | ENCODERS).items()}
@@ -21,18 +22,19 @@ _CLASSES = {k: f"{v}ForSequenceClassification" for k, v in (_DECODERS | ENCODERS
 class RewardModel(Reward):
     def __init__(self, settings: RewardSettings) -> None:
         template = settings.reward_model_template
-        unknown = set(re.findall(r"\{(\w+)\}", template or "")) & {"question", "answer", "response"}
-        if template is not None and (unknown or "{completion}" not in template):
+        fields = set(re.findall(r"(?<![\w}])\{([a-z_]{2,})\}", template or ""))  # not LaTeX's
+        if template is not None and (fields - _FIELDS or "{completion}" not in template):
             raise InputError(
                 "--reward-model-template must hold {completion}, and may hold {prompt}; "
                 "no other field is filled in."
             )
         self._settings = settings
         self._name = str(settings.reward_model)
+        self._folder: Path | None = None
         self._worker: Worker | None = None
 
     async def check(self, problems: Sequence[Problem]) -> Mapping[int, str]:
-        _inspect(self._name)
+        self._folder = _inspect(self._name)
         return {}
 
     async def score(self, group: Group, progress: Progress) -> Sequence[Verdict]:
@@ -40,7 +42,7 @@ class RewardModel(Reward):
         if self._worker is None:  # not in `check`, since a dry run loads no weights
             self._worker = Worker(
                 "pmetal.rewards.classifier:load",
-                _inspect(self._name),
+                self._folder or _inspect(self._name),
                 settings.reward_model_template,
                 settings.reward_model_max_length,
             )

@@ -82,7 +82,7 @@ def _without_start(turns: _Turns, characters: int) -> _Turns:
     """Emptied turns go too, up to a user's: templates insist that the roles alternate."""
     kept: _Turns = []
     for role, text in turns:
-        if role == "user" and characters and not any(text for _, text in kept):
+        if role == "user" and not any(text for _, text in kept):
             kept = []
         kept.append((role, text[characters:]))
         characters = max(0, characters - len(text))

@@ -17,6 +17,7 @@ _REWRITES = [
         (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,)(?=\d{3}(?!\d))", ""),
         (r"(?<!\\)\\[,;:! ]|\\q?quad|\\displaystyle|\\(?:left|right)(?![a-z])\.?", " "),
         (r"(?<!\\)\\[()\[\]]|\\?[$€£¥]|(?<![\w)])\*\*|\*\*(?![\w(])", ""),
+        (r"\\(?:text|mathrm)\{ ?m\}", " metres"),
         (r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox)\s*\{([^{}]*)\}", r" \1"),
         (r"\\[dt]frac", r"\\frac"),
         (r"\\frac\s*(?:\{(-?\d+)\}|(\d))\s*(?:\{(\d+)\}|(\d))", r"\\frac{\1\2}{\3\4}"),
@@ -37,69 +38,23 @@ _QUANTITY = re.compile(
     r")(?P<percent> ?%)?(?P<unit> ?[a-zA-Z][a-zA-Z /.'-]*(?:\^\{?[23]\}?)?)?"
 )
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
+_SPELLINGS = (
+    "mm millimeter millimetre|cm centimeter centimetre|m meter metre|km kilometer kilometre"
+    "|in inch inches|ft foot feet|yd yard|mi mile|mg milligram|g gram|kg kilogram|lb pound"
+    "|oz ounce|ml milliliter millilitre|l liter litre|s sec second|min minute|h hr hour|day"
+    "|week|month|year|dollar usd|cent|deg degree|rad radian|mph|am|pm|st|nd|rd|th"
+)
 _UNITS = {
-    spelling: names.split()[0]
-    for names in [
-        "mm millimeter millimetre",
-        "cm centimeter centimetre",
-        "m meter metre",
-        "km kilometer kilometre",
-        "in inch inches",
-        "ft foot feet",
-        "yd yard",
-        "mi mile",
-        "mg milligram",
-        "g gram",
-        "kg kilogram",
-        "lb pound",
-        "oz ounce",
-        "ml milliliter millilitre",
-        "l liter litre",
-        "s sec second",
-        "min minute",
-        "h hr hour",
-        "day",
-        "week",
-        "month",
-        "year",
-        "dollar usd",
-        "cent",
-        "deg degree",
-        "rad radian",
-        "mph",
-        "am",
-        "pm",
-        "st",
-        "nd",
-        "rd",
-        "th",
-    ]
+    name + plural: names.split()[0]
+    for names in _SPELLINGS.split("|")
     for name in names.split()
-    for spelling in (name, name + "s")
+    for plural in ("", "s")
 }
-_SMALL = [
-    "zero",
-    "one",
-    "two",
-    "three",
-    "four",
-    "five",
-    "six",
-    "seven",
-    "eight",
-    "nine",
-    "ten",
-    "eleven",
-    "twelve",
-    "thirteen",
-    "fourteen",
-    "fifteen",
-    "sixteen",
-    "seventeen",
-    "eighteen",
-    "nineteen",
-    "twenty",
-]
+_COUNTING = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
+    "fifteen sixteen seventeen eighteen nineteen twenty"
+)
+_SMALL = _COUNTING.split()
 HEDGE = re.compile(
     r"\b(?:or|not|nor|either|(?:more|less|greater|fewer) than|at (?:least|most))\b|n't", re.I
 )
@@ -154,6 +109,16 @@ def quantity(tidied: str) -> Quantity | None:
         value, places = value * _SCALES[words.pop(0)], None
     value = -value if found["sign"] == "-" else value
     return Quantity(value, bool(found["percent"]), _UNITS.get(words[0]) if words else None, places)
+
+
+def without_unit(tidied: str) -> str:
+    """An expression less the known units that end it. A lone letter is taken for a variable."""
+    words = tidied.split(" ")
+    while len(words) > 1 and len(last := re.sub(r"\^\{?[23]\}?$", "", words[-1]).lower()) > 1:
+        if last not in _UNITS and last not in ("square", "cubic", "unit", "units"):
+            break
+        words.pop()
+    return " ".join(words)
 
 
 def _is_unit(unit: str, words: list[str]) -> bool:

@@ -7,9 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import sympy
+from latex2sympy2_extended import NormalizationConfig
 from math_verify import LatexExtractionConfig, parse, verify
 
 _ROUNDING = 5e-6  # relative; what a decimal of six digits may be off by
+# Units are off: they are gone by now, and math-verify would take the t of 2t for one.
+_NORMALISATION = NormalizationConfig(
+    basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="all"
+)
 
 
 def load() -> Callable[[tuple[str, str]], bool]:
@@ -30,7 +35,7 @@ def _parse(latex: str) -> Any:
     latex = re.sub(r",? (?:or|and) ", ", ", latex).replace("%", r"\%")
     found = parse(
         rf"\boxed{{{latex}}}",
-        [LatexExtractionConfig(boxed_match_priority=0)],
+        [LatexExtractionConfig(boxed_match_priority=0, normalization_config=_NORMALISATION)],
         fallback_mode="no_fallback",
         extraction_mode="first_match",
         parsing_timeout=None,

@@ -1,0 +1,107 @@
+"""Scores completions that were saved in a file, with no policy loaded."""
+
+import itertools
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pmetal.config.commands import ScoreSettings
+from pmetal.data import conversation
+from pmetal.data.columns import PROMPT, is_empty, plain_name, unpacked
+from pmetal.data.gold import cell_text
+from pmetal.data.rows import BadRow, ColumnFlags, Row
+from pmetal.data.shapes import Recogniser
+from pmetal.data.sources import open_source
+from pmetal.errors import InputError, RunError
+from pmetal.records import Completion, Group, Problem, Prompt, Score, Turn
+from pmetal.rewards.scorer import Scorer, choose_rewards
+
+logger = logging.getLogger(__name__)
+
+_LARGEST_GROUP = 16
+_OF_COMPLETION = {"completion", "completion_ids", "truncated"}
+_OF_RUN = {"extracted", "reward", "rewards", "advantage"}  # what completions.jsonl adds
+_OPENS_THINKING = re.compile(r"<think(?:ing)?>\s*\Z")
+_NO_PROMPT = "(no prompt)"
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredRow:
+    origin: str
+    gold: str | None
+    score: Score
+
+
+def score_saved(settings: ScoreSettings) -> list[ScoredRow]:
+    """In the file's order. Neighbouring rows with one problem are scored as one group."""
+    rows = list(_read(settings))
+    has_gold = any(problem.gold is not None for problem, _ in rows)
+    if not rows:
+        raise InputError("The dataset has no rows to score. Check --dataset and --split.")
+    rewards = choose_rewards(settings, has_gold=has_gold, reasoning=settings.reasoning_rewards)
+    with Scorer(rewards) as scorer:
+        skipped = set(scorer.check([problem for problem, _ in rows], settings.skip_bad_rows))
+        rows = [row for index, row in enumerate(rows) if index not in skipped]
+        pending = (scorer.submit(group, 1, 1) for group in _groups(rows))
+        scores = []
+        # A few at a time, so that an async function is not called for a whole file at once.
+        while futures := list(itertools.islice(pending, 16)):
+            scores += [score for future in futures for score in future.result().scores]
+    if scores and all(score.failures for score in scores):
+        name, failure = next(iter(scores[0].failures.items()))
+        raise RunError(f"No row could be scored. Reward {name} failed on {failure}. Mend that.")
+    return [ScoredRow(p.origin, p.gold, s) for (p, _), s in zip(rows, scores, strict=True)]
+
+
+def _read(settings: ScoreSettings) -> Iterator[tuple[Problem, Completion]]:
+    recogniser = Recogniser(ColumnFlags(settings.prompt_column, settings.response_column))
+    faults = []
+    for origin, row, locate in open_source(settings, None).entries:
+        try:
+            if isinstance(row, BadRow):
+                raise row
+            dropped = _OF_COMPLETION | (_OF_RUN if row.keys() >= _OF_RUN else set())
+            columns = {name: value for name, value in row.items() if name not in dropped}
+            if settings.prompt_column or _has_prompt(columns):
+                problem = recogniser.problem(columns, origin, locate)
+            else:
+                gold = recogniser.problem(columns | {"prompt": _NO_PROMPT}, origin, locate).gold
+                problem = Problem("", gold, origin, columns)
+            yield problem, _completion(row)
+        except BadRow as fault:
+            if not settings.skip_bad_rows:
+                raise InputError(f"{origin}: {fault}. Mend it, or give --skip-bad-rows.") from None
+            faults.append(f"{origin}: {fault}")
+    if faults:
+        logger.warning("Bad rows skipped: %d. The first is %s.", len(faults), faults[0])
+
+
+def _has_prompt(row: Row) -> bool:
+    return any(plain_name(name) in PROMPT and not is_empty(value) for name, value in row.items())
+
+
+def _completion(row: Row) -> Completion:
+    value = row.get("completion")
+    if isinstance(value, list) and value and isinstance(value[-1], dict):
+        value = conversation.text_of(conversation.read_messages(value)[-1]["content"])
+    text = value if isinstance(value, str) else cell_text(value)
+    if text is None:
+        raise BadRow("there is no text in a column named 'completion'")
+    ids: Any = unpacked(row.get("completion_ids")) or []
+    if not isinstance(ids, list) or not all(isinstance(token, int) for token in ids):
+        raise BadRow("'completion_ids' is not a list of token ids")
+    truncated = str(row.get("truncated") or False).lower()  # a table stores it as text
+    if truncated not in ("true", "1", "false", "0"):
+        raise BadRow(f"'truncated' is {row['truncated']!r:.40}, not true or false")
+    return Completion((Turn((), tuple(ids), ()),), text, truncated in ("true", "1"))
+
+
+def _groups(rows: list[tuple[Problem, Completion]]) -> Iterator[Group]:
+    for _, alike in itertools.groupby(rows, key=lambda row: row[0].columns):
+        while members := list(itertools.islice(alike, _LARGEST_GROUP)):
+            problem = members[0][0]
+            text = problem.prompt if isinstance(problem.prompt, str) else ""
+            prompt = Prompt((), text, opens_thinking=bool(_OPENS_THINKING.search(text)))
+            yield Group(problem, prompt, tuple(completion for _, completion in members))

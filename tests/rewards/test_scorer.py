@@ -1,0 +1,248 @@
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from pmetal.errors import InputError, RunError
+from pmetal.records import Problem, Score, ScoredGroup
+from pmetal.rewards.scorer import FailureStreak
+from tests.rewards.groups import ORIGIN, group, scorer_of, scores, totals
+
+
+def obedient():
+    """A closure, so that it travels by value. Each completion says what to do with it."""
+
+    def obey(completions, log_extra, log_metric, trainer_state, **rest):
+        values = []
+        for text in completions:
+            if text == "raise":
+                raise KeyError("no such thing")
+            if text == "hang":
+                time.sleep(60)
+            if text == "exit":
+                sys.exit(3)
+            if text == "crash":
+                os._exit(3)
+            if text == "only-one":
+                return [1.0]
+            if text != "skip":
+                number = isinstance(text, str) and text not in ("word", "none")
+                values.append(float(text) if number else "word" if text == "word" else None)
+        log_extra("seen", [rest | {"completions": completions} | vars(trainer_state)] * len(values))
+        log_extra("odd", [float("nan")] * len(values))
+        log_metric("size", 1)
+        log_metric("size", 2)
+        return values
+
+    return obey
+
+
+@pytest.fixture(scope="module")
+def scorer():
+    with scorer_of(obedient(), reward_timeout=0.5) as scorer:
+        scorer.check([Problem("q", columns={"level": 1}), Problem("q", columns={"hint": "h"})])
+        yield scorer
+
+
+def test_a_function_is_called_once_a_group_as_trl_calls_it(scorer):
+    scored = scorer.submit(group("1", "2", columns={"prompt": "p", "level": 3}), 5, 9).result()
+    assert [score.total for score in scored.scores] == [1, 2]
+    assert scored.metrics == {"size": 1.5}
+    assert scored.scores[1].extra == {
+        "odd": None,
+        "seen": {
+            "prompts": ["Solve it."] * 2,
+            "completions": ["1", "2"],
+            "completion_ids": [[49], [50]],
+            "level": [3, 3],
+            "hint": [None, None],
+            "global_step": 4,
+            "max_steps": 9,
+        },
+    }
+
+
+def test_a_conversation_is_given_as_messages(scorer):
+    messages = [{"role": "user", "content": "Hi"}]
+    seen = scores(scorer, group("1", prompt=messages))[0].extra["seen"]
+    assert seen["prompts"] == [messages]
+    assert seen["completions"] == [[{"role": "assistant", "content": "1"}]]
+
+
+def test_none_is_no_failure(scorer):
+    found = scores(scorer, group("1", "none"))
+    assert [(score.total, score.failures) for score in found] == [(1, {}), (None, {})]
+
+
+@pytest.mark.parametrize(
+    ("order", "cause"),
+    [
+        ("raise", "KeyError: 'no such thing' ("),
+        ("hang", "timed out after 0.5 s"),
+        ("exit", "SystemExit"),
+        ("crash", "died (status 3)"),
+        ("nan", "returned nan"),
+        ("word", "returned 'word'"),
+        ("skip", "returned 0 values for 1"),
+    ],
+)
+def test_a_failure_leaves_out_only_the_completion_at_fault(scorer, order, cause):
+    first, failed, last = scores(scorer, group("1", order, "3"))
+    assert (first.total, failed.total, last.total) == (1, None, 3)
+    assert failed.failures["obey"].startswith(ORIGIN) and cause in failed.failures["obey"]
+
+
+def test_a_fault_that_shows_only_in_a_group_fails_the_group_with_few_warnings(scorer, caplog):
+    for _ in range(10):
+        found = scores(scorer, group("only-one", "only-one"))
+        assert all("1 values for 2" in score.failures["obey"] for score in found)
+    assert len(caplog.records) <= 3
+
+
+def test_time_in_the_queue_does_not_count_and_seconds_add_up(caplog):
+    def slow(completions):
+        time.sleep(0.2)
+        return [None, 1]
+
+    started = time.perf_counter()
+    with scorer_of(slow, "format@2", reward_timeout=0.7) as scorer:
+        futures = [scorer.submit(group("A: 1", "A: 1"), 1, 1) for _ in range(5)]
+        assert not futures[-1].done()
+        scored = [future.result() for future in futures]
+    assert {tuple(score.total for score in one.scores) for one in scored} == {(0.5, 1.5)}
+    assert 1.0 <= sum(one.seconds for one in scored) <= time.perf_counter() - started
+    assert not caplog.records
+
+
+def test_async_calls_overlap_and_a_hang_spares_the_others(caplog):
+    arrived = []
+
+    async def meet(completions):
+        arrived.append(completions)
+        if completions == ["block"]:
+            time.sleep(60)
+        while completions == ["meet"] and len(arrived) < 3:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.05)
+        return [1]
+
+    def run(*texts):
+        futures = [scorer.submit(group(text), 1, 1) for text in texts]
+        return [future.result().scores[0].total for future in futures]
+
+    with scorer_of(meet, reward_timeout=0.5) as scorer:
+        assert run("meet", "meet", "meet") == [1, 1, 1]
+        assert run("fine", "block", "fine") == [1, None, 1]
+    assert [ORIGIN in record.getMessage() for record in caplog.records] == [True]
+
+
+def test_a_file_imports_its_neighbours_and_prints_to_stderr(tmp_path, capfd):
+    (tmp_path / "neighbour.py").write_text("VALUE = 7\n")
+    (tmp_path / "mine.py").write_text(
+        "import signal, neighbour\n"
+        "def f(completions, **_):\n"
+        "    signal.signal(signal.SIGALRM, print)  # as math-verify does: main thread only\n"
+        "    print('noise')\n"
+        "    return [neighbour.VALUE]\n"
+    )
+    with scorer_of(f"{tmp_path}/mine.py:f@2") as scorer:
+        assert totals(scorer, group("a")) == [14]
+    assert capfd.readouterr() == ("", "noise\n")
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("import absent_package", r"ModuleNotFoundError.*mine.py line 1"),
+        ("def g(): ...", "no function f. It has: g"),
+        ("def f(completions, answr): ...", r"'answr'.*answer"),
+    ],
+)
+def test_the_check_refuses_a_function_that_cannot_run(tmp_path, source, message):
+    (tmp_path / "mine.py").write_text(source)
+    with scorer_of(f"{tmp_path}/mine.py:f") as scorer, pytest.raises(InputError, match=message):
+        scorer.check([Problem("q", columns={"answer": 1})])
+
+
+def test_a_closure_that_cannot_travel_is_refused():
+    lock = threading.Lock()
+    with pytest.raises(InputError, match=r"file\.py:function"):
+        scorer_of(lambda completions: [lock.locked()])
+
+
+def test_only_steady_failure_ends_a_run():
+    def step(*failed):
+        found = [Score(None, failures={"judge": "f line 2: Oops"} if f else {}) for f in failed]
+        return [ScoredGroup(group(), tuple(found))]
+
+    streak = FailureStreak()
+    for failed in [(1, 1), (1, 1), (0, 0), *[(1, 0, 0)] * 5, (1, 1), (), (1, 0)]:
+        streak.observe(step(*failed))
+    with pytest.raises(RunError, match=r"judge.*f line 2: Oops"):
+        streak.observe(step(1, 1))
+
+
+# No main guard. The reward starts a process of its own, and then hangs while it holds the GIL.
+SCRIPT = """
+import json, os, re, signal, subprocess, sys
+from tests.rewards.groups import group, scorer_of, totals
+
+def reward(completions):
+    if completions == ["hang"]:
+        subprocess.Popen(["sleep", "60"])
+        print("hanging")
+        re.match("(a+)+$", "a" * 99 + "b")
+    return [os.getpid()]
+
+signal.signal(signal.SIGINT, lambda *_: None)
+signal.signal(signal.SIGHUP, lambda *_: None)
+with scorer_of(reward, "accuracy") as scorer:
+    before = totals(scorer, group("4", gold="4"))
+    os.killpg(0, signal.SIGINT)
+    os.killpg(0, signal.SIGHUP)
+    same_worker = totals(scorer, group("4", gold="4")) == before
+    print(json.dumps([same_worker, sorted({"sympy", "mlx.core"} & set(sys.modules))]), flush=True)
+    scorer.submit(group("hang"), 1, 1)
+    input()
+"""
+
+
+@pytest.mark.parametrize("ending", ["return", "SIGKILL"])
+def test_a_plain_script_leaves_no_process_behind(tmp_path, ending):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    with subprocess.Popen(
+        [sys.executable, tmp_path / "script.py"],
+        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as script:
+        assert json.loads(script.stdout.readline()) == [True, []]
+        assert "hanging\n" in iter(script.stderr.readline, "")
+        descendants = psutil.Process(script.pid).children(recursive=True)
+        if ending == "SIGKILL":
+            script.send_signal(signal.SIGKILL)
+        rest, _ = script.communicate("\n", timeout=20)  # the pipes close when all have gone
+    assert rest == ""
+    assert len(descendants) == 3  # the worker, its warden and its child
+    deadline = time.monotonic() + 5
+    while any(map(_alive, descendants)):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def _alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
