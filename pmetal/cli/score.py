@@ -56,7 +56,8 @@ def _print_table(rows: "list[ScoredRow]") -> None:
     for row in rows[:_SHOWN]:
         terms = ["failed" if n in row.score.failures else figure(row.score.terms[n]) for n in names]
         answers = [row.score.extracted or "-", row.gold or "-"] if graded else []
-        cells = [row.origin.rpartition("/")[2], figure(row.score.total), *terms, *answers]
+        place = " ".join(row.origin.split()[-2:])  # "line 12", without the file's name
+        cells = [place, figure(row.score.total), *terms, *answers]
         table.add_row(*(inert(" ".join(cell.split())) for cell in cells))
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(table)
