@@ -15,7 +15,7 @@ from benchmarks.trainers import launch
 from benchmarks.trainers.job import Job, Report
 from benchmarks.trainers.results import Result, check, combine, table
 from benchmarks.trainers.weights import stage
-from benchmarks.trainers.workloads import WORKLOADS, prompts
+from benchmarks.trainers.workloads import WORKLOADS, questions, render
 from pmetal.errors import InputError
 from pmetal.models.hub import locate
 
@@ -30,7 +30,8 @@ def compare(
     weights = stage(source, launch.HOME / "model", random_qwen3=workload.memory)
     tokenizer = AutoTokenizer.from_pretrained(weights.folder)
     count = (steps or workload.steps) * workload.prompts_per_step
-    texts = prompts(workload, count, gsm8k, tokenizer)
+    asked = questions(workload, count, gsm8k, tokenizer)
+    texts = [render(question, tokenizer) for question in asked]
     lengths = [len(tokenizer.encode(text)) for text in texts]
     click.echo(
         f"\n### {name}\n\n{workload}; prompts of {min(lengths)}-{max(lengths)} tokens; "
@@ -44,6 +45,7 @@ def compare(
             click.echo(f"{name}: {trainer}, run {repeat + 1} of {repeats}", err=True)
             job = Job(
                 str(weights.folder),
+                asked,
                 texts,
                 max(lengths),
                 workload.prompts_per_step,

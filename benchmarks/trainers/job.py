@@ -21,7 +21,8 @@ class Job:
     """GRPO at temperature 1, with one update a step and LoRA on every block's linear layers."""
 
     model: str  # a folder of float32 weights
-    prompts: list[str]  # with the chat template applied; each is used once
+    questions: list[str]  # each is used once
+    prompts: list[str]  # the same in the chat template, which is what every model must read
     longest_prompt: int  # in tokens
     prompts_per_step: int
     group_size: int
@@ -39,8 +40,10 @@ class Job:
     def rows(self) -> int:
         return self.prompts_per_step * self.group_size
 
-    def micro_batch(self, tokens: int) -> int:
-        """The most rows that fit in `tokens` and divide a step evenly; one when lean."""
+    def micro_batch(self, on_gpu: bool) -> int:
+        """Rows a pass, for peers that can choose. They divide a step evenly."""
+        # Both TRL and mlxrl were fastest on a CPU at about 700 tokens. The GPU's is an estimate.
+        tokens = 3072 if on_gpu else 768
         fit = 1 if self.lean else max(1, tokens // (self.longest_prompt + self.max_tokens))
         return max(rows for rows in range(1, fit + 1) if self.rows % rows == 0)
 

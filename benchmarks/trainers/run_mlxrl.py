@@ -1,7 +1,7 @@
 """inductive-mlxrl, through its import API: its command line has one prompt a step, built in.
 
-This takes its batched and compiled rollout, which the command line does not use. When a row stops
-early, that rollout starts again one row at a time; the tokens that it discards are not counted.
+This takes its batched rollout, which the command line does not use. When a row stops early, that
+rollout starts again one row at a time; the tokens that it discards are not counted.
 """
 
 import time
@@ -36,7 +36,8 @@ def train(job: Job) -> Report:
     pad = pad_token_id_from_tokenizer(tokenizer)
     optimizer, algorithm = Adam(LEARNING_RATE), GRPOAlgorithm()
     sampling = SamplingConfig(max_tokens=job.max_tokens, temperature=1.0, top_p=1.0, top_k=0)
-    micro_batch = job.micro_batch(3072)  # a whole batch of long rows would not fit a small Mac
+    on_gpu = mx.default_device() == mx.gpu
+    micro_batch = job.micro_batch(on_gpu)
 
     steps = []
     for first in range(0, len(job.prompts), job.prompts_per_step):
@@ -48,7 +49,7 @@ def train(job: Job) -> Report:
             job.group_size,
             sampling,
             use_chat_template=False,
-            compile_decode_step=True,
+            compile_decode_step=on_gpu,  # on a CPU it cost a little more than it saved
             batch_groups=True,
         )
         rewards = checksum([completion.text for completion in completions])

@@ -10,17 +10,17 @@ from safetensors.numpy import load_file
 
 from benchmarks.trainers import job as shared
 from benchmarks.trainers.job import LEARNING_RATE, LORA_ALPHA, LORA_RANK, Job, Report, Step
+from benchmarks.trainers.workloads import SYSTEM_PROMPT
 
 
 def command(job: Job) -> list[str]:
     dataset = Path(job.folder, "prompts.jsonl")
-    dataset.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in job.prompts))
+    dataset.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in job.questions))
     flags = {
         "model": job.model,
         "dataset": dataset,
         "output": Path(job.folder, "run"),
-        "chat-template": "none",
-        "system-prompt": "",
+        "system-prompt": SYSTEM_PROMPT,
         "dtype": "float32",
         "reward": f"{shared.__file__}:checksum",
         "max-steps": job.steps,

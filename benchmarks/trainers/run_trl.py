@@ -1,7 +1,7 @@
 """TRL's GRPOTrainer with PEFT, on the device that PyTorch finds.
 
-Four of its defaults are changed, each of which slows it on a CPU: bfloat16 autocast, activation
-checkpointing, padding to a multiple of 128, and micro-batches of 8 rows.
+Four defaults that slow it on a CPU are changed: bfloat16 autocast, activation checkpointing,
+padding to a multiple of 128, and micro-batches of 8 rows.
 """
 
 import time
@@ -53,9 +53,8 @@ def torch_gflops(device: torch.device, size: int = 2048) -> float:
 
 
 def train(job: Job) -> Report:
-    # A CPU was fastest at about 700 tokens a pass. A GPU needs more to keep it busy.
     on_gpu = torch.backends.mps.is_available() or torch.cuda.is_available()
-    micro_batch = job.micro_batch(3072 if on_gpu else 768)
+    micro_batch = job.micro_batch(on_gpu)
     settings = GRPOConfig(
         output_dir=job.folder,
         model_init_kwargs={"dtype": "float32"},

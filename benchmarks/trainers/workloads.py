@@ -9,7 +9,8 @@ from typing import Any
 
 SYSTEM_PROMPT = (
     "You are a careful assistant who solves maths word problems. Think step by step, show each "
-    "calculation, and only then give the final answer as a single number on its own line after ####."
+    "calculation, and only then give the final answer as a single number on its own line "
+    "after ####."
 )
 
 
@@ -40,18 +41,20 @@ WORKLOADS = {
 }
 
 
-def prompts(workload: Workload, count: int, gsm8k: Path, tokenizer: Any) -> list[str]:
-    """The first questions, as text that no trainer needs to template."""
+def questions(workload: Workload, count: int, gsm8k: Path, tokenizer: Any) -> list[str]:
     with gsm8k.open(encoding="utf-8") as lines:
-        rows = [json.loads(line) for line in lines]
-    examples = itertools.cycle(f"{row['question']}\n{row['answer']}\n\n" for row in rows[::-1])
-    questions = [row["question"] for row in itertools.islice(itertools.cycle(rows), count)]
-    if length := workload.prompt_tokens:
-        questions = [_lengthen(question, length, examples, tokenizer) for question in questions]
-    return [_render(question, tokenizer) for question in questions]
+        rows = [
+            {key: " ".join(text.split()) for key, text in json.loads(line).items()}
+            for line in lines
+        ]
+    first = [row["question"] for row in itertools.islice(itertools.cycle(rows), count)]
+    if not workload.prompt_tokens:
+        return first
+    examples = itertools.cycle(f"{row['question']}\n{row['answer']}\n" for row in rows[::-1])
+    return [_lengthen(question, workload.prompt_tokens, examples, tokenizer) for question in first]
 
 
-def _render(question: str, tokenizer: Any) -> str:
+def render(question: str, tokenizer: Any) -> str:
     messages = [{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": question}]
     return tokenizer.apply_chat_template(
         messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
@@ -59,8 +62,9 @@ def _render(question: str, tokenizer: Any) -> str:
 
 
 def _lengthen(question: str, length: int, examples: Iterator[str], tokenizer: Any) -> str:
-    missing = length - len(tokenizer.encode(_render(question, tokenizer)))
+    ending = f"\nQuestion: {question}"
+    missing = length - len(tokenizer.encode(render("." + ending, tokenizer))) + 1
     ids: list[int] = []
     while len(ids) < missing:
         ids += tokenizer.encode(next(examples), add_special_tokens=False)
-    return tokenizer.decode(ids[len(ids) - missing :]) + question
+    return tokenizer.decode(ids[:missing]) + ending

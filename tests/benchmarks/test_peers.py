@@ -9,10 +9,10 @@ from benchmarks.trainers import launch
 from benchmarks.trainers.job import Job, Report, Step
 from benchmarks.trainers.results import check, combine, table
 from benchmarks.trainers.weights import Weights, stage
-from benchmarks.trainers.workloads import WORKLOADS, prompts
+from benchmarks.trainers.workloads import WORKLOADS, questions, render
 from tests import tiny
 
-JOB = Job("", ["a", "b"], 10, 1, 4, 6, beta=0.001, lean=False, seed=0, folder="")
+JOB = Job("", ["a", "b"], ["a", "b"], 10, 1, 4, 6, beta=0.001, lean=False, seed=0, folder="")
 WEIGHTS = Weights(None, total=250_000_000, blocks=10**8, head=10**7, lora=1000)
 STEP = Step(seconds=2.0, tokens=24, completions=4, kl=1e-6)
 REPORT = Report([STEP, STEP], trainable=1000, dtype="float32", gflops=10.0, allocator_gb=None)
@@ -52,7 +52,8 @@ def test_a_long_prompt_has_its_length_and_ends_with_its_question(tmp_path):
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     weights = stage(tiny.checkpoint(dtype="bfloat16"), tmp_path / "model", random_qwen3=False)
     tokenizer = AutoTokenizer.from_pretrained(weights.folder)
-    texts = prompts(WORKLOADS["long-prompt"], 2, file, tokenizer)
+    asked = questions(WORKLOADS["long-prompt"], 2, file, tokenizer)
+    texts = [render(question, tokenizer) for question in asked]
     assert [len(tokenizer.encode(text)) for text in texts] == [1000, 1000]
     assert "What is 1 + 1?<|im_end|>" in texts[1]
     assert (weights.folder / "model.safetensors").stat().st_size > 4 * weights.total
