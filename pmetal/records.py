@@ -4,7 +4,7 @@ Problem -> Prompt -> Group -> ScoredGroup. Nothing here holds a tensor, so all o
 worker process, to another machine or into a checkpoint.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,12 @@ class Turn:
     context: tuple[int, ...]
     ids: tuple[int, ...]
     logprobs: tuple[float, ...]  # the sampler's: tempered, and before top-k and top-p
+
+
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """How many ids two sequences begin with alike."""
+    differences = (n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differences, min(len(a), len(b)))
 
 
 @dataclass(frozen=True, slots=True)

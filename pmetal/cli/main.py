@@ -3,7 +3,6 @@
 import importlib
 import logging
 import os
-import re
 import sys
 
 import click
@@ -11,6 +10,7 @@ from click.shell_completion import CompletionItem
 
 from pmetal import __version__
 from pmetal.errors import Interrupted, PmetalError
+from pmetal.reporting.text import inert
 
 # Each is the function of that name in the module of that name.
 COMMANDS = {
@@ -23,7 +23,6 @@ COMMANDS = {
     "serve": "Serve a model on an OpenAI-compatible endpoint.",
     "doctor": "Check the device, BLAS and the Metal kernels.",
 }
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class _Commands(click.Group):
@@ -70,7 +69,7 @@ class _Notices(logging.Handler):
 
 def _say(text: str) -> None:
     """Messages quote users' files, so control characters are shown and not obeyed."""
-    print(_CONTROL.sub(lambda found: repr(found[0])[1:-1], text), file=sys.stderr, flush=True)
+    print(inert(text), file=sys.stderr, flush=True)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

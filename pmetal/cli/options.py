@@ -1,5 +1,6 @@
 """Turns a settings class into a command's flags."""
 
+import inspect
 import json
 import types
 import typing
@@ -12,7 +13,6 @@ from click.core import ParameterSource
 from pydantic.fields import FieldInfo
 
 from pmetal.config.resolve import S, flag, resolve
-from pmetal.config.sections import Section
 
 _TYPES: dict[Any, click.ParamType] = {
     int: click.INT,
@@ -54,8 +54,8 @@ def settings_command(kind: type[S]) -> Callable[[Callable[[S, bool], None]], cli
         command = SectionedCommand(function.__name__, callback=run, help=function.__doc__)
         command.titles = {}
         for section in kind.__mro__:
-            for name in vars(section).get("__annotations__", {}) if _is_section(section) else ():
-                if name not in command.titles:
+            for name in inspect.get_annotations(section):
+                if name in kind.model_fields and name not in command.titles:
                     command.titles[name] = section.__doc__ or "Options"
                     command.params.append(_option(name, kind.model_fields[name]))
                 if name == "algorithm":
@@ -74,10 +74,6 @@ def settings_command(kind: type[S]) -> Callable[[Callable[[S, bool], None]], cli
 
 def print_json(result: Mapping[str, Any]) -> None:
     click.echo(json.dumps(result, allow_nan=False))
-
-
-def _is_section(kind: type) -> bool:
-    return issubclass(kind, Section) and kind is not Section
 
 
 def _option(name: str, field: FieldInfo) -> click.Option:

@@ -1,6 +1,6 @@
 """The settings of each command: a choice of sections, and the rules that span them."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import model_validator
 
@@ -8,6 +8,7 @@ from pmetal.config.sections import (
     AsyncSettings,
     DataSettings,
     EngineSettings,
+    GroupSettings,
     ModelSettings,
     ObjectiveSettings,
     PromptSettings,
@@ -22,27 +23,56 @@ from pmetal.config.sections import (
 )
 
 
+class InputSettings(ModelSettings, DataSettings, PromptSettings, VisionSettings):
+    """What every command that shows rows to a model has."""
+
+
+class TrainingSettings(InputSettings, RunSettings, WeightSettings, WatchSettings, SamplingSettings):
+    """What both training commands have."""
+
+    command: ClassVar[str]
+
+    @model_validator(mode="after")
+    def _agrees(self) -> Self:
+        if self.train_mode == "full" and self.adapter:
+            raise ValueError(
+                "--train-mode full cannot start from --adapter. Fuse it first with "
+                "`pmetal export --format mlx`, and give that folder as --model."
+            )
+        return self
+
+
+class TrainSettings(TrainingSettings):
+    command = "train"
+
+    @model_validator(mode="after")
+    def _has_rows(self) -> Self:
+        if self.dataset is None:
+            raise ValueError("--dataset is required: a file, a folder of splits or a Hub id.")
+        if self.eval_every and self.eval_dataset is None:
+            raise ValueError("--eval-every needs rows to evaluate on. Add --eval-dataset.")
+        return self
+
+
 class GrpoSettings(
-    ModelSettings,
-    DataSettings,
-    PromptSettings,
-    RunSettings,
-    SamplingSettings,
+    TrainingSettings,
+    GroupSettings,
     EngineSettings,
     ObjectiveSettings,
-    WeightSettings,
     RewardSettings,
     AsyncSettings,
-    VisionSettings,
     TaskSettings,
-    WatchSettings,
 ):
+    command = "grpo"
+
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
         if (self.dataset is None) == (self.task_url is None):
             raise ValueError(
                 "Give either --dataset or --task-url: that is where problems come from."
             )
+        if self.eval_every and self.eval_dataset is None and self.task_url is None:
+            raise ValueError("--eval-every needs rows to evaluate on. Add --eval-dataset.")
         if self.num_generations < 2:
             raise ValueError(
                 "--num-generations must be 2 or more: a completion's advantage is measured "

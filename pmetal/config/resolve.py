@@ -8,9 +8,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-import tomli_w
 from pydantic import ValidationError
 
+from pmetal.config.commands import TrainingSettings
+from pmetal.config.folders import CONFIG_FILE, newest_folder
 from pmetal.config.sections import ObjectiveSettings, Section
 from pmetal.errors import InputError
 
@@ -18,6 +19,10 @@ S = TypeVar("S", bound=Section)
 
 # These say how to start, not what to train, so a run's `config.toml` leaves them out.
 _NOT_SAVED = {"output", "resume", "overwrite", "dry_run", "log_metrics", "timeout"}
+_MAY_BE_PATHS = {
+    *("model", "adapter", "draft_model", "reward_model"),
+    *("dataset", "eval_dataset", "chat_template", "reward"),
+}
 _ALIASES = {"max_prompt_length": "max_seq_len"}
 
 
@@ -26,21 +31,38 @@ def flag(name: str) -> str:
 
 
 def resolve(kind: type[S], given: Mapping[str, Any], config: Path | str | None = None) -> S:
-    """`given` overrides the file, which overrides the defaults."""
-    values = _spell_out(kind, _read(Path(config)), f" in {config}") if config else {}
-    values |= _spell_out(kind, given, "")
+    """`given` overrides the file, which overrides the defaults.
+
+    With `resume` and no file, the file is the run's own.
+    """
+    given = _spell_out(kind, given, "")
+    if not config and given.get("resume") and issubclass(kind, TrainingSettings):
+        saved = Path(given.get("output") or newest_folder(kind.command)) / CONFIG_FILE
+        config = saved if saved.is_file() else None
+    values = (_spell_out(kind, _read(Path(config)), f" in {config}") if config else {}) | given
     try:
         return kind(**values)
     except ValidationError as error:
         raise InputError(_explain(error.errors()[0])) from None
 
 
-def to_toml(settings: Section) -> str:
+def to_plain(settings: Section) -> dict[str, Any]:
     """Every resolved setting. Rows and functions given in Python have no text, and are named."""
     values = {name: value for name, value in settings if name not in _NOT_SAVED}
     if isinstance(settings, ObjectiveSettings):
         values |= asdict(settings.objective)
-    return tomli_w.dumps({name: _plain(v) for name, v in values.items() if v is not None})
+    plain = {name: _plain(value) for name, value in values.items() if value is not None}
+    return plain | {name: _absolute(plain[name]) for name in plain.keys() & _MAY_BE_PATHS}
+
+
+def _absolute(value: str | list[str]) -> str | list[str]:
+    """So that the saved settings mean the same from any folder. A `:` may follow the path."""
+    if isinstance(value, list):
+        return [str(_absolute(spec)) if ".py:" in spec else spec for spec in value]
+    for path in (value, value.partition(":")[0]):
+        if value != "none" and path and os.path.exists(path):  # noqa: PTH110  (never raises)
+            return str(Path(path).resolve()) + value[len(path) :]
+    return value
 
 
 def _plain(value: Any) -> Any:

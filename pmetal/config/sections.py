@@ -129,11 +129,16 @@ class EngineSettings(Section):
 class SamplingSettings(Section):
     """Sampling"""
 
-    num_generations: int = setting(8, "Completions for each prompt.", ge=1)
     max_completion_length: int = setting(1024, "The most tokens in a completion.", ge=1)
     temperature: float = setting(1.0, "Divides the logits.", ge=0)
     top_p: float = setting(1.0, "Sample within this much probability.", gt=0, le=1)
     top_k: int = setting(0, "Sample among this many tokens; 0 for all.", ge=0)
+
+
+class GroupSettings(SamplingSettings):
+    """Sampling"""
+
+    num_generations: int = setting(8, "Completions for each prompt.", ge=1)
 
 
 class ObjectiveSettings(Section):

@@ -60,7 +60,7 @@ def prepare_weights(model: nn.Module, dtype: str, quantise: bool) -> None:
 
 
 def quantise_model(model: nn.Module) -> None:
-    """What `--train-mode qlora` does at load. Layers that are quantised already stay as they are."""
+    """What `--train-mode qlora` does at load. A quantised layer stays as it is."""
 
     def fits(path: str, module: nn.Module) -> bool:
         return (

@@ -66,7 +66,8 @@ class Network:
         text = getattr(model, "language_model", model)
         self.decoder = getattr(text, "model", text)
         self.blocks: list[nn.Module] = self.decoder.layers
-        self.head = Head(text["lm_head"] if "lm_head" in text else self.decoder.embed_tokens)
+        self.head = Head(text.get("lm_head", self.decoder.embed_tokens))
+        self.text_parts = [self.decoder, self.head.layer]  # what `--train-mode full` trains
         self.recurrent = [getattr(block, "is_linear", False) for block in self.blocks]
         self._windows = [self._window(block) for block in self.blocks]
 
@@ -154,7 +155,7 @@ def _attention_of(block: nn.Module, attend: Callable[..., mx.array]) -> Iterator
 def causal_attention(
     q: mx.array, k: mx.array, v: mx.array, scale: float, window: int | None
 ) -> mx.array:
-    """For [rows, heads, length, head size], where the queries are the last positions of the keys."""
+    """For [rows, heads, length, head size]. The queries are the keys' last positions."""
     mask: str | mx.array = "causal"  # Metal's fused backward pass takes no array mask
     if window and k.shape[2] > window:
         distance = mx.arange(k.shape[2] - q.shape[2], k.shape[2])[:, None] - mx.arange(k.shape[2])

@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +12,7 @@ from mlx_lm.models.cache import ArraysCache
 
 from pmetal.models.network import RunRecurrent, Span, causal_attention
 from pmetal.ops.noise import as_words, key_of
-from pmetal.records import Group, Prompt, Turn
+from pmetal.records import Group, Prompt, Turn, shared_length
 
 Ids = tuple[int, ...]
 
@@ -29,8 +28,8 @@ class Tree:
 
     @classmethod
     def of(cls, group: Group, turns: Sequence[Turn]) -> "Tree":
-        contexts = list({turn.context for turn in turns})
-        trunk = tuple(os.path.commonprefix(contexts))  # type: ignore[arg-type]
+        contexts = sorted({turn.context for turn in turns})
+        trunk = contexts[0][: shared_length(contexts[0], contexts[-1])]
         ordered = sorted({_inputs(turn)[len(trunk) :] for turn in turns} - {()})
         followers = itertools.zip_longest(ordered, ordered[1:], fillvalue=())
         branches = [ids for ids, following in followers if following[: len(ids)] != ids]

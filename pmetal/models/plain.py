@@ -1,4 +1,4 @@
-"""The plain route, for a model whose insides we do not know: call it whole, a sequence at a time."""
+"""The plain route, for a model that we do not know: call it whole, a sequence at a time."""
 
 from typing import Any
 
@@ -16,6 +16,7 @@ class PlainNetwork:
         self.model, self.switches = model, switches
         self.blocks: list[nn.Module] = model.layers
         self.head = Head(None)
+        self.text_parts = [model]
 
     def make_cache(self) -> list[Any]:
         return make_prompt_cache(self.model)
@@ -30,21 +31,20 @@ class PlainNetwork:
     ) -> mx.array:
         """As `Network.hidden`, but these are the logits themselves."""
 
-        def run(weights: Any, places: mx.array) -> mx.array:
-            self.model.update(weights)
-            with self.switches.keyed(None if token_keys is None else token_keys[places]):
-                return self.model(ids[places][None])[0]
+        def call(places: mx.array) -> mx.array:
+            def run(weights: Any) -> mx.array:
+                self.model.update(weights)
+                with self.switches.keyed(None if token_keys is None else token_keys[places]):
+                    return self.model(ids[places][None])[0]
 
-        weights = self.model.trainable_parameters()
-        call = mx.checkpoint(run) if recompute else run
+            return (mx.checkpoint(run) if recompute else run)(self.model.trainable_parameters())
+
         logits, start = [], 0
         for tree in layout.trees:
             trunk = mx.arange(start, start + len(tree.trunk))
             start += len(trunk)
             for number, branch in enumerate(tree.branches or [()]):
-                whole = call(
-                    weights, mx.concatenate([trunk, mx.arange(start, start + len(branch))])
-                )
+                whole = call(mx.concatenate([trunk, mx.arange(start, start + len(branch))]))
                 logits.append(whole[len(trunk) :] if number else whole)
                 start += len(branch)
         return mx.concatenate(logits)[wanted]

@@ -63,6 +63,7 @@ class Decoder:
             entry.length += span.length
         whole = [n for n, (prefix, _) in enumerate(chunks) if entries[n].length == prefix.length]
         if whole:
+            self._suffixes.fit()
             self._prefixes.reserve({chunks[n][0]: entries[n].length for n in whole})
             for n, logits in zip(whole, self.network.head(hidden[mx.array(whole)]), strict=True):
                 self._store(chunks[n][0], logits)
@@ -75,6 +76,8 @@ class Decoder:
 
     def decode(self, feeds: Sequence[Feed], ids: mx.array) -> mx.array:
         """Reads the feeds' tokens, packed in `ids`, and gives the logits after each one."""
+        if any(feed.row not in self._suffixes.slots for feed in feeds):
+            self._prefixes.fit()  # the scheduler may have given a finished prompt's room to these
         self._suffixes.reserve({feed.row: _room(feed) for feed in feeds})
         self._line_up_states([feed.row for feed in feeds])
         layout = _Decode(feeds, self._prefixes, self._suffixes, self._states)
@@ -91,7 +94,6 @@ class Decoder:
             self._states, self._state_rows = {}, []
 
     def forget(self) -> None:
-        """For when the weights have changed."""
         self._history.clear()
 
     def _store(self, prefix: Prefix, logits: mx.array) -> None:

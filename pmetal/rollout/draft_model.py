@@ -2,11 +2,11 @@
 
 import itertools
 import math
-import os
 from collections.abc import Sequence
 
 import mlx.core as mx
 
+from pmetal.records import shared_length
 from pmetal.rollout.decoder import Decoder
 from pmetal.rollout.rows import Feed, Row
 from pmetal.rollout.sampler import sample
@@ -48,7 +48,7 @@ class ModelDrafter:
         while left := row.prefix.length - self._decoder.begin(row.prefix):
             self._decoder.prefill([(row.prefix, min(left, self._chunk))])
         read, guessed = self._read.get(row, (0, []))
-        read += len(os.path.commonprefix([guessed, row.ids[read:-1]]))  # type: ignore[arg-type]
+        read += shared_length(guessed, row.ids[read:-1])
         while (backlog := len(row.ids) - read - 1) > 1:
             count = min(backlog, self._chunk)
             self._decode([Feed(row, read, count)], row.ids[read : read + count])

@@ -79,8 +79,13 @@ class Engine:
         self.counts.seconds += time.perf_counter() - began
         return advanced
 
-    def take_metrics(self) -> Metrics:
-        counts, self.counts = self.counts, Counts()
+    def restart(self) -> None:
+        """For when the weights have changed: drops the KV of past turns, and counts afresh."""
+        self.decoder.forget()
+        self.counts = Counts()
+
+    def metrics(self) -> Metrics:
+        counts = self.counts
         return {
             "rollout/tokens_per_s": counts.tokens / counts.seconds if counts.seconds else None,
             "rollout/forward_passes": counts.passes,

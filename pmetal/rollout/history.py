@@ -1,9 +1,10 @@
 """The KV of finished turns, so that a conversation's next turn prefills only what is new."""
 
-import os
 from collections import OrderedDict
 
 import mlx.core as mx
+
+from pmetal.records import shared_length
 
 Past = dict[int, list[mx.array]]  # by layer: keys and values, each [length, kv heads, head size]
 
@@ -27,7 +28,7 @@ class History:
 
     def find(self, ids: tuple[int, ...]) -> tuple[int, Past]:
         """The longest beginning of `ids` that is known, and its KV."""
-        shared = {other: len(os.path.commonprefix([ids, other])) for other in self._turns}  # type: ignore[arg-type]
+        shared = {other: shared_length(ids, other) for other in self._turns}
         if not (length := max(shared.values(), default=0)):
             return 0, {}
         past = self._turns[max(shared, key=shared.__getitem__)]

@@ -29,19 +29,24 @@ class Shelf:
     def reserve(self, room: Mapping[Hashable, int]) -> None:
         """Gives each owner a slot with this many positions. Others' slots may move."""
         self._room.update(room)
-        size, capacity = len(self._room), max(self._room.values())
-        grows = size > self._size or capacity > self._capacity
-        if grows or size <= self._size // 2:
-            self._resize(size, capacity)
-        if newcomers := [owner for owner in room if owner not in self.slots]:
+        newcomers = [owner for owner in room if owner not in self.slots]
+        if newcomers or max(room.values()) > self._capacity or len(self._room) <= self._size // 2:
+            self.fit()
+        if newcomers:
             free = sorted(set(range(self._size)) - set(self.slots.values()))
             self.slots.update(zip(newcomers, free, strict=False))
+
+    def fit(self) -> None:
+        """Makes the storage just large enough, which copies it if it was not."""
+        shape = len(self._room), max(self._room.values(), default=0)
+        if shape != (self._size, self._capacity):
+            self._resize(*shape)
 
     def release(self, owner: Hashable) -> None:
         self.slots.pop(owner, None)
         self._room.pop(owner, None)
         if not self._room:
-            self.layers, self._size, self._capacity = {}, 0, 0
+            self.fit()
 
     def write(
         self, layer: int, slots: mx.array, positions: mx.array, k: mx.array, v: mx.array

@@ -29,17 +29,18 @@ class DatasetSource:
         chat: Chat,
         engine: Engine,
         settings: SamplingSettings,
+        group_size: int,
         key: int,
     ) -> None:
         self.problems, self.engine = problems, engine
-        self._chat, self._settings, self._key = chat, settings, key
+        self._chat, self._settings, self._size, self._key = chat, settings, group_size, key
         self._open: dict[Draw, tuple[int, list[Row]]] = {}
 
     def start(self, draw: Draw, policy_version: int) -> None:
         settings = self._settings
         prompt = self._chat.render(self.problems[draw.index])
         sampling = Sampling(settings.temperature, settings.top_k, settings.top_p)
-        keys = (key_of(self._key, draw.number, n) for n in range(settings.num_generations))
+        keys = (key_of(self._key, draw.number, n) for n in range(self._size))
         requests = (Request(prompt, key, settings.max_completion_length, sampling) for key in keys)
         self._open[draw] = policy_version, [self.engine.submit(request) for request in requests]
 

@@ -1,0 +1,9 @@
+from pmetal.cli.options import settings_command
+from pmetal.cli.training import run_and_print
+from pmetal.config.commands import TrainSettings
+
+
+@settings_command(TrainSettings)
+def train(settings: TrainSettings, as_json: bool) -> None:
+    """Warm-start on worked solutions or chats. The sampling flags apply to --eval-dataset."""
+    run_and_print(settings, as_json)

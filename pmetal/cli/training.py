@@ -1,0 +1,48 @@
+"""What `pmetal grpo` and `pmetal train` print."""
+
+import contextlib
+import sys
+from typing import Any
+
+import click
+
+from pmetal.cli.options import print_json
+from pmetal.config.commands import GrpoSettings, TrainSettings
+from pmetal.reporting.text import inert
+
+
+def run_and_print(settings: GrpoSettings | TrainSettings, as_json: bool) -> None:
+    with contextlib.redirect_stdout(sys.stderr):  # libraries print, and stdout is the result's
+        from pmetal.training.run import run
+
+        summary = run(settings)
+    if summary["output"] is None:  # another rank speaks for the run
+        return
+    if as_json:
+        print_json(summary)
+    else:
+        click.echo(inert(_preview(summary) if settings.dry_run else _result(summary)))
+
+
+def _preview(summary: dict[str, Any]) -> str:
+    tokens = summary["prompt_tokens"]
+    facts = {
+        "problems": f"{summary['problems']} ({summary['skipped_rows']} rows skipped)",
+        "prompt tokens": f"median {tokens['median']:g}, longest {tokens['max']}",
+        "steps": summary["steps"],
+        "output": summary["output"],
+        "device": summary["device"],
+        **{
+            name.replace("_gb", " GB").replace("_", " "): f"{x:.2f}" if isinstance(x, float) else x
+            for name, x in summary["memory_plan"].items()
+        },
+    }
+    table = "\n".join(f"{name:<24}{value}" for name, value in facts.items())
+    return f"The first prompt, as the model reads it:\n\n{summary['prompt']}\n\n{table}"
+
+
+def _result(summary: dict[str, Any]) -> str:
+    reward, loss = summary["reward_mean"], summary["train_loss"] or 0
+    outcome = f"mean loss {loss:.3f}" if reward is None else f"mean reward {reward:.3f}"
+    steps = f"{summary['steps']} step{'' if summary['steps'] == 1 else 's'}"
+    return f"{steps} in {summary['wall_s']:.0f} s, {outcome}. The run is in {summary['output']}"

@@ -1,0 +1,48 @@
+"""Sampling held-out problems. It has its own noise, and changes nothing that training samples."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pmetal.records import Draw, Metrics, ScoredGroup
+from pmetal.rewards.scorer import Scorer
+from pmetal.rollout.source import Source
+from pmetal.training.collector import Collector
+from pmetal.training.ranks import Ranks
+from pmetal.training.statistics import mean
+
+_AT_ONCE = 256  # problems that are rendered and waiting
+
+
+def try_all(source: Source, scorer: Scorer, ranks: Ranks, step: int = 0) -> Iterator[ScoredGroup]:
+    """One group for each problem, in order. Each call has the same noise, so results pair up."""
+    collector = Collector(source, scorer, ranks, step)
+    source.engine.restart()
+    for first in range(0, len(source.problems), _AT_ONCE):
+        numbers = range(first, min(first + _AT_ONCE, len(source.problems)))
+        yield from collector.collect(collector.order([Draw(n, n) for n in numbers], step, step))
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    source: Source
+    scorer: Scorer
+    grader: Scorer | None  # for `accuracy`, where that is not among the run's rewards
+    ranks: Ranks
+    every: int | None
+    total_steps: int
+
+    def is_due(self, step: int) -> bool:
+        return step in (0, self.total_steps) or bool(self.every and step % self.every == 0)
+
+    def measure(self, step: int) -> Metrics:
+        groups = graded = list(try_all(self.source, self.scorer, self.ranks, step))
+        if self.grader:
+            grading = [self.grader.submit(one.group, step, self.total_steps) for one in groups]
+            graded = [future.result() for future in grading]
+        completions = [c for one in groups for c in one.group.completions if c.turns]
+        return {
+            "eval/accuracy": mean(s.terms.get("accuracy") for one in graded for s in one.scores),
+            "eval/reward": mean(score.total for one in groups for score in one.scores),
+            "eval/mean_length": mean(completion.length for completion in completions),
+            "eval/clipped_ratio": mean(completion.truncated for completion in completions),
+        }

@@ -1,0 +1,135 @@
+"""Writes down each finished step, and can save the last of them at any later moment."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pmetal.errors import RunError
+from pmetal.files import write_atomically
+from pmetal.models.tensors import Tensors
+from pmetal.records import Metrics
+from pmetal.reporting.reporter import Reporter
+from pmetal.training.checkpoint import Checkpoint, save_checkpoint
+from pmetal.training.folder import BEST_FOLDER, SUMMARY_FILE
+from pmetal.training.lesson import Lesson, Teacher
+from pmetal.training.optimiser import Optimiser
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int = 0
+    tokens: int = 0
+    loss_sum: float = 0.0
+    reward_sum: float = 0.0
+    rewarded_steps: int = 0
+    evaluated_step: int | None = None
+    best_step: int | None = None
+    best_score: float | None = None
+
+
+@dataclass(frozen=True)
+class Desk:
+    """What only the first rank has."""
+
+    folder: Path
+    reporter: Reporter
+    write_result: Callable[[Path, Tensors], None]
+    identity: Mapping[str, Any]  # what a resumed run must share with this one
+    reference: Tensors | None  # the starting adapter
+
+
+class Journal:
+    def __init__(
+        self,
+        desk: Desk | None,
+        teacher: Teacher,
+        optimiser: Optimiser,
+        progress: Progress,
+        checkpoint_every: int,
+    ) -> None:
+        self.progress = progress
+        self._desk, self._teacher, self._optimiser = desk, teacher, optimiser
+        self._every = checkpoint_every
+        self._saved = progress if progress.step else None
+        self._snapshot = optimiser.state, teacher.snapshot()
+
+    @property
+    def step(self) -> int:
+        return self.progress.step
+
+    @property
+    def is_evaluated(self) -> bool:
+        return self.progress.evaluated_step == self.step
+
+    def activity(self, text: str) -> None:
+        if self._desk:
+            self._desk.reporter.activity(text)
+
+    def record(self, lesson: Lesson, update: Metrics) -> None:
+        before, reward = self.progress, lesson.metrics.get("reward")
+        progress = replace(
+            before,
+            step=before.step + 1,
+            tokens=before.tokens + lesson.tokens,
+            loss_sum=before.loss_sum + (0 if update["update/skipped"] else update["loss"] or 0),
+            reward_sum=before.reward_sum + (reward or 0),
+            rewarded_steps=before.rewarded_steps + (reward is not None),
+        )
+        metrics = {"step": progress.step, "num_tokens": progress.tokens} | lesson.metrics | update
+        if not lesson.scored:
+            metrics["train/tokens_per_s"] = lesson.tokens / (update["time/step_s"] or 1)
+        if self._desk:
+            advantages = lesson.advantages if lesson.scored else ()
+            self._desk.reporter.step(metrics, lesson.scored, advantages)
+        self.progress, self._snapshot = progress, (self._optimiser.state, self._teacher.snapshot())
+
+    def record_evaluation(self, metrics: Metrics) -> None:
+        score = next(
+            (s for n in ("accuracy", "reward") if (s := metrics[f"eval/{n}"]) is not None), None
+        )
+        best = self.progress.best_score
+        is_best = score is not None and (best is None or score > best)
+        if self._desk:
+            self._desk.reporter.eval(self.step, metrics)
+            if is_best:
+                self._desk.write_result(self._desk.folder / BEST_FOLDER, self._snapshot[0].weights)
+        self.progress = replace(self.progress, evaluated_step=self.step)
+        if is_best:
+            self.progress = replace(self.progress, best_step=self.step, best_score=score)
+
+    def checkpoint_if_due(self) -> None:
+        if self.step % self._every == 0:
+            self.save()
+
+    def save(self) -> None:
+        """The last finished step. All ranks call it: scores that are on their way are gathered."""
+        optimiser, teacher_state = self._snapshot
+        teacher = teacher_state()
+        if desk := self._desk:
+            desk.reporter.sync()
+            if self._saved != self.progress:
+                state = {"progress": asdict(self.progress), "updates": optimiser.updates}
+                state |= {"teacher": teacher, **desk.identity}
+                tensors = {"weights": optimiser.weights, "m": optimiser.m, "v": optimiser.v}
+                tensors |= {"reference": desk.reference} if desk.reference else {}
+                save_checkpoint(desk.folder, Checkpoint(self.step, state, tensors))
+            desk.write_result(desk.folder, optimiser.weights)
+        self._saved = self.progress
+
+    def summarise(self, summary: Mapping[str, Any]) -> None:
+        if self._desk:
+            write_atomically(self._desk.folder / SUMMARY_FILE, json.dumps(summary, indent=2) + "\n")
+
+    def end(self, summary: Mapping[str, Any]) -> None:
+        if self._desk:
+            self._desk.reporter.end(summary)
+        self.summarise(summary)
+
+
+def disk_failure(error: OSError) -> RunError:
+    return RunError(
+        f"Cannot write {error.filename or 'the run'}: {error.strerror}. The last checkpoint is "
+        "whole. Make room, and add --resume."
+    )

@@ -1,0 +1,118 @@
+"""Batches in, new weights and their metrics out."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+
+from pmetal.models.pack import Pack
+from pmetal.models.policy import Policy
+from pmetal.models.tensors import Tensors
+from pmetal.objective.batch import Batch, Sample
+from pmetal.objective.loss import Baselines, policy_loss
+from pmetal.objective.presets import Algorithm
+from pmetal.ops.noise import key_of
+from pmetal.records import Metrics
+from pmetal.training.microbatch import microbatches, turns_by_group
+from pmetal.training.optimiser import Optimiser
+from pmetal.training.ranks import Ranks
+from pmetal.training.statistics import mean
+
+Sums = defaultdict[str, float]
+_TOKEN_MEANS = ("kl", "entropy", "clip_ratio/region_mean", "sampling/logp_diff_mean")
+
+
+@dataclass
+class Pass:
+    """One micro-batch."""
+
+    samples: list[Sample]
+    pack: Pack
+    baselines: Baselines
+    seed: int  # of dropout: one for the whole step, so that old and new log-probs share masks
+
+
+@dataclass(frozen=True)
+class Updater:
+    policy: Policy
+    optimiser: Optimiser
+    algorithm: Algorithm
+    ranks: Ranks
+    temperature: float = 1.0
+    pass_tokens: int = 2**30
+    recompute: bool = False
+    seed: int = 0
+
+    def step(self, batches: Sequence[Batch], step: int) -> Metrics:
+        began = time.perf_counter()
+        updates = [self.passes(batch, step) for batch in batches]
+        sums: Sums = defaultdict(float)
+        norms = []
+        with self.policy.training():
+            if self.algorithm.beta:
+                with self.policy.as_reference():
+                    for one in (one for passes in updates for one in passes):
+                        one.baselines = replace(one.baselines, reference=self._logprobs(one))
+            referenced = time.perf_counter()
+            # The first update's ratio is 1, and needs no old log-probs.
+            for one in (one for passes in updates[1:] for one in passes):
+                one.baselines = replace(one.baselines, old=self._logprobs(one))
+            for passes in updates:
+                norms.append(self.optimiser.apply(self.gradients(passes, sums), step))
+                self.policy.set_weights(self.optimiser.state.weights)
+
+        totals: Sums = defaultdict(float)
+        for name, value in (item for share in self.ranks.gather(sums) for item in share.items()):
+            totals[name] += value
+        return {
+            "learning_rate": self.optimiser.rate(step),
+            "loss": totals["loss"] / len(batches),
+            "grad_norm": mean(norms),
+            **{n: totals[n] / totals["tokens"] if n in totals else None for n in _TOKEN_MEANS},
+            "update/skipped": norms.count(None),
+            "update/positions": int(totals["positions"]),
+            "time/reference_s": referenced - began if self.algorithm.beta else 0.0,
+            "time/update_s": time.perf_counter() - referenced,
+        }
+
+    def passes(self, batch: Batch, step: int) -> list[Pass]:
+        """This rank's share. Without KL, a completion with no advantage has no gradient."""
+        active = [sample for sample in batch if sample.advantage or self.algorithm.beta]
+        passes = []
+        for samples in microbatches(self.ranks.share(active), self.pass_tokens):
+            sampled = [x for s in samples for turn in s.completion.turns for x in turn.logprobs]
+            baselines = Baselines(sampler=mx.array(sampled, mx.float32) if sampled else None)
+            pack = Pack(turns_by_group(samples))
+            passes.append(Pass(samples, pack, baselines, key_of(self.seed, step)))
+        return passes
+
+    def gradients(self, passes: Sequence[Pass], sums: Sums) -> Tensors:
+        """Of one minibatch's loss, over all ranks, unclipped. Adds its statistics to `sums`."""
+        weights = self.policy.weights
+        total = {name: mx.zeros(weight.shape) for name, weight in weights.items()}
+        for one in passes:
+            (_, statistics), gradients = mx.value_and_grad(self._loss)(weights, one)
+            total = {name: total[name] + gradients[name] for name in total}
+            del gradients  # so that each is freed as it is added
+            mx.eval(total, statistics)
+            for name, value in statistics.items():
+                sums[name] += float(value)
+            sums["tokens"] += len(one.pack.order)
+            sums["positions"] += len(one.pack.ids)
+        self.policy.set_weights(weights)  # tracing has left its own arrays in the model
+        return self.ranks.sum(total)
+
+    def _loss(self, weights: Tensors, one: Pass) -> tuple[mx.array, dict[str, mx.array]]:
+        self.policy.set_weights(weights)
+        logprobs, entropies = self.policy.logprobs(
+            one.pack, self.temperature, one.seed, differentiable=True, recompute=self.recompute
+        )
+        loss, statistics = policy_loss(logprobs, one.baselines, one.samples, self.algorithm)
+        return loss, {**statistics, "loss": loss, "entropy": entropies.sum()}
+
+    def _logprobs(self, one: Pass) -> mx.array:
+        logprobs, _ = self.policy.logprobs(one.pack, self.temperature, one.seed)
+        mx.eval(logprobs)
+        return logprobs

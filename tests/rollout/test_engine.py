@@ -1,0 +1,184 @@
+import io
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from pmetal.records import Prompt
+from pmetal.rollout.rows import Request, Sampling
+from tests.emulator import as_gpu
+from tests.naive import finish, naive_logprobs, random_ids, tiny_engine, tiny_policy
+from tests.tiny import FAMILIES, PLAIN_FAMILY
+
+STOPS = range(0, 288, 24)  # so that rows end at all sorts of lengths
+
+
+def requests(prompt_lengths=(3, 13, 6), size=3, max_tokens=14, **sampling):
+    return [
+        Request(
+            Prompt(random_ids(length, 0), ""), 100 * length + n, max_tokens, Sampling(**sampling)
+        )
+        for length in prompt_lengths
+        for n in range(size)
+    ]
+
+
+def gap(policy, rows, temperature=1.0):
+    """The sampler's log-probs against those of the whole model with no cache."""
+    exact = [naive_logprobs(policy.model, row.turn, temperature) for row in rows]
+    return np.abs(np.concatenate(exact) - np.concatenate([row.logprobs for row in rows]))
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, PLAIN_FAMILY])
+def test_a_ragged_batch_equals_single_rows_equals_no_cache(family):
+    policy, asked = tiny_policy(family), requests(temperature=0.6)
+    batch = finish(tiny_engine(policy, STOPS), asked)
+    singles = [finish(tiny_engine(policy, STOPS), [request])[0] for request in asked]
+    crowded = finish(tiny_engine(policy, STOPS, rows=4, prefill_tokens=5), asked)
+    assert [r.ids for r in batch] == [r.ids for r in singles] == [r.ids for r in crowded]
+    assert {row.finish for row in batch} == {"stop", "length"}
+    assert gap(policy, batch + crowded, 0.6).max() < 1e-4
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("dtype", "bits"), [("bfloat16", None), ("bfloat16", 4), ("float32", 4)])
+def test_low_precision_models_decode_as_they_do_with_no_cache(family, dtype, bits):
+    if family == "qwen3_moe" and not bits and mx.default_device() == mx.cpu:
+        pytest.skip("on a CPU, MLX multiplies unquantised experts in float32 only")
+    policy = tiny_policy(family, dtype, bits)
+    rows = finish(tiny_engine(policy, STOPS), requests(size=2))
+    assert gap(policy, rows).mean() < (1e-4 if dtype == "float32" else 0.05)
+
+
+def test_samples_differ_and_a_key_repeats():
+    policy = tiny_policy()
+    first, again = (finish(tiny_engine(policy), requests()) for _ in range(2))
+    assert len({tuple(row.ids) for row in first}) == len(first)
+    assert [row.turn for row in first] == [row.turn for row in again]
+
+
+def test_a_prompt_is_read_once_and_finished_rows_leave_the_batch():
+    engine = tiny_engine(tiny_policy(), STOPS)
+    rows = finish(engine, requests(size=8))
+    # A row that stops has had one more position queued, before its stop token was read.
+    assert engine.counts.positions <= 3 + 13 + 6 + sum(len(row.ids) for row in rows)
+    assert engine.counts.passes == 14
+    assert engine.decoder.nbytes == 0
+
+
+def test_the_stop_token_is_kept_and_nothing_follows_it():
+    for row in finish(tiny_engine(tiny_policy(), STOPS), requests()):
+        assert not set(row.ids[:-1]) & set(STOPS)
+        assert (row.ids[-1] in STOPS) == (row.finish == "stop")
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+def test_rows_join_and_leave_while_it_runs_without_changing_the_others(family):
+    policy, asked = tiny_policy(family), requests()
+    expected = [row.ids for row in finish(tiny_engine(policy), asked)]
+    engine, rows = tiny_engine(policy), []
+    for request in asked:
+        rows.append(engine.submit(request))
+        engine.step()
+        engine.step()
+    engine.cancel(rows[-2])
+    finish(engine, [])
+    assert rows.pop(-2).finish == "cancelled"
+    assert [row.ids for row in rows] == expected[:-2] + expected[-1:]
+    assert engine.decoder.nbytes == 0
+
+
+def test_the_byte_budget_bounds_the_cache():
+    token_bytes = 2 * 2 * 2 * 32 * 4
+    engine = tiny_engine(tiny_policy(), kv_bytes=80 * token_bytes, token_bytes=token_bytes)
+    assert all(row.finish for row in finish(engine, requests(size=6)))
+    assert 40 * token_bytes < engine.counts.kv_bytes <= 80 * token_bytes
+
+
+def test_a_group_keeps_one_copy_of_its_prompt():
+    def kv_bytes(size):
+        engine = tiny_engine(tiny_policy())
+        finish(engine, requests([200], size, max_tokens=10))
+        return engine.counts.kv_bytes
+
+    assert kv_bytes(16) / kv_bytes(1) == (200 + 16 * 10) / (200 + 10)
+
+
+@pytest.mark.parametrize(
+    ("bits", "share", "most_gap"), [(8, 0.57, 0.03), (4, 0.32, 0.3), (2, 0.2, 1.5)]
+)
+def test_quantised_kv_is_smaller_from_the_first_token(bits, share, most_gap):
+    policy = tiny_policy(dtype="bfloat16", head_dim=64)
+    plain, small = tiny_engine(policy), tiny_engine(policy, kv_bits=bits)
+    finish(plain, requests())
+    rows = finish(small, requests())
+    assert small.counts.kv_bytes <= share * plain.counts.kv_bytes
+    assert 0 < gap(policy, rows).mean() < most_gap
+
+
+@pytest.mark.parametrize("sampling", [{"top_k": 3}, {"top_p": 0.3}, {"top_k": 9, "top_p": 0.5}])
+def test_top_k_and_top_p_bound_the_choice_and_not_the_logprob(sampling):
+    policy = tiny_policy()
+    rows = finish(tiny_engine(policy), requests([4], size=200, max_tokens=1, **sampling))
+    shares = np.array(mx.softmax(policy.model(mx.array([rows[0].turn.context]))[0, -1]))
+    best = np.argsort(-shares)[: sampling.get("top_k")]
+    before = (np.cumsum(shares[best]) - shares[best]) / shares[best].sum()
+    assert {row.ids[0] for row in rows} == set(best[before < sampling.get("top_p", 1)].tolist())
+    assert gap(policy, rows[:5]).max() < 1e-4
+
+
+def test_temperature_zero_is_greedy_beside_rows_that_sample():
+    policy = tiny_policy()
+    greedy, *_ = finish(tiny_engine(policy), requests([5], 1, temperature=0) + requests([5], 2))
+    logits = policy.model(mx.array([greedy.turn.context + greedy.turn.ids]))[0, 4:-1]
+    assert greedy.ids == logits.argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+def test_a_later_turn_prefills_only_what_is_new(family):
+    policy = tiny_policy(family)
+    engine = tiny_engine(policy)
+    (first,) = finish(engine, [replace(requests([20], 1)[0], keep_history=True)])
+    follow_up = Request(Prompt(first.turn.context + first.turn.ids + (7, 8), ""), 1, 1)
+    before = engine.counts.positions
+    rows = finish(engine, [follow_up])
+    assert engine.counts.positions - before == 3
+    assert gap(policy, rows).max() < 1e-4
+
+    engine.restart()
+    finish(engine, [follow_up])
+    assert engine.counts.positions == 20 + 14 + 2
+
+
+@pytest.mark.parametrize("length", [270, pytest.param(4000, marks=pytest.mark.slow)])
+def test_a_long_rollout_carries_no_more_than_a_short_one(length):
+    engine = tiny_engine(tiny_policy("qwen3_5", lora=False))  # with both KV and recurrent state
+    row = engine.submit(requests([5], 1, max_tokens=length + 5)[0])
+
+    def carried(tokens):
+        while len(row.ids) < tokens:
+            engine.step()
+        mx.synchronize()
+        graph = io.StringIO()
+        mx.export_to_dot(graph, *engine.decoder.arrays)
+        return len(engine.decoder.arrays), graph.getvalue().count("->")
+
+    early = carried(100)
+    assert carried(length) == early
+
+
+def test_the_model_must_be_in_eval_mode():
+    policy = tiny_policy("qwen3_5")
+    with policy.training(), pytest.raises(AssertionError):
+        finish(tiny_engine(policy), requests())
+
+
+@pytest.mark.parametrize("kv_bits", [None, 4])
+def test_the_metal_kernels_write_what_the_twins_write(kv_bits):
+    policy, asked = tiny_policy("gemma3_text"), requests([3, 9], 2, max_tokens=4, top_k=50)
+    expected = finish(tiny_engine(policy, kv_bits=kv_bits), asked)
+    with as_gpu() as launches:
+        rows = finish(tiny_engine(policy, kv_bits=kv_bits), asked)
+    assert launches["sample"] and launches["attention"]
+    assert [row.ids for row in rows] == [row.ids for row in expected]

@@ -1,0 +1,132 @@
+import logging
+
+import pytest
+
+from pmetal.config.sections import EngineSettings, ModelSettings, PromptSettings
+from pmetal.errors import InputError
+from pmetal.models.chat import Chat
+from pmetal.records import Prompt
+from pmetal.rollout.assembly import build_engine, check_draft_model
+from pmetal.rollout.decoder import Decoder
+from pmetal.rollout.draft_model import ModelDrafter
+from pmetal.rollout.lookup import LookupDrafter
+from pmetal.rollout.rows import Prefix, Request, Row
+from pmetal.rollout.scheduler import Budget
+from pmetal.rollout.speculation import Guess, Speculation
+from tests.naive import finish, tiny_engine, tiny_policy
+from tests.rollout.test_engine import STOPS, requests
+from tests.tiny import checkpoint
+
+
+class Eager(Speculation):
+    """Checks every guess, whatever the clock says; on and off by turns if `rests`."""
+
+    def __init__(self, drafter, most, rests=False):
+        super().__init__(drafter, most)
+        self.rests, self.asked = rests, 0
+
+    def is_on(self):
+        self.asked += 1
+        return not self.rests or self.asked % 7 < 3
+
+    def _costs(self):
+        return 1.0, 0.0
+
+
+class Oracle:
+    """Knows what plain decoding writes. With `wrong`, it never says so."""
+
+    def __init__(self, rows, wrong=False):
+        self.truth, self.wrong = {row.request.key: row.ids for row in rows}, wrong
+
+    def guess(self, rows, most):
+        ahead = (
+            self.truth[r.request.key][len(r.ids) :][:n] for r, n in zip(rows, most, strict=True)
+        )
+        return [[Guess((token + self.wrong) % 256, 0) for token in ids] for ids in ahead]
+
+    def release(self, row):
+        pass
+
+
+def model_drafter(family="llama", seed=1):
+    return ModelDrafter(Decoder(tiny_policy(family, seed=seed).network, None), 288, chunk=4)
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "model", "wrong"])
+@pytest.mark.parametrize(
+    ("family", "kv_bits", "sampling"),
+    [
+        ("qwen3", None, {"temperature": 1.0}),
+        ("gemma3_text", None, {"temperature": 0.6}),  # far past its window of 8
+        ("llama", 4, {"temperature": 0.6, "top_k": 4, "top_p": 0.9}),
+    ],
+)
+def test_speculation_writes_what_plain_decoding_writes(drafter, family, kv_bits, sampling):
+    policy, asked = tiny_policy(family), requests(max_tokens=24, size=2, **sampling)
+    plain = finish(tiny_engine(policy, STOPS, kv_bits), asked)
+    make = {"lookup": LookupDrafter, "model": model_drafter, "wrong": lambda: Oracle(plain, True)}
+    speculation = Eager(make[drafter](), 3, rests=family == "llama")
+    engine = tiny_engine(policy, STOPS, kv_bits, speculation, rows=4)
+    rows = finish(engine, asked) + finish(engine, asked)
+    assert engine.counts.drafted > 20
+    if drafter != "model":  # an unrelated random model is right only by chance
+        assert (engine.counts.accepted == 0) == (drafter == "wrong")
+    assert [row.ids for row in rows] == [row.ids for row in plain] * 2
+    for row, expected in zip(rows, plain, strict=False):
+        assert row.logprobs == pytest.approx(expected.logprobs, abs=1e-4 if not kv_bits else 0.05)
+
+
+@pytest.mark.parametrize("rests", [False, True])
+def test_a_draft_model_with_the_policys_weights_and_noise_is_always_right(rests):
+    engine = tiny_engine(tiny_policy(), speculation=Eager(model_drafter("qwen3", 0), 3, rests))
+    finish(engine, requests(max_tokens=41))
+    assert engine.metrics()["speculative/acceptance_rate"] == 1
+    assert rests or engine.counts.passes == 1 + 10
+
+
+def test_lookup_drafts_from_the_problems_earlier_rollouts():
+    engine = tiny_engine(tiny_policy(), speculation=Eager(LookupDrafter(), 7))
+    asked = requests([6], size=1, max_tokens=41)
+    finish(engine, asked)
+    engine.restart()
+    finish(engine, asked)
+    assert engine.counts.passes == 1 + 5
+
+
+def test_drafting_dies_down_when_it_does_not_pay():
+    policy, asked = tiny_policy(), requests([5], size=2, max_tokens=300)
+    plain = finish(tiny_engine(policy), asked)
+    engine = tiny_engine(policy, speculation=Speculation(Oracle(plain, wrong=True), 3))
+    finish(engine, asked)
+    assert 0 < engine.counts.drafted < 0.1 * 3 * 600
+
+
+def test_the_lookup_index_is_bounded():
+    drafter = LookupDrafter(limit=100)
+    for number in range(50):
+        prompt = Prompt((number,), "")
+        drafter.release(Row(Request(prompt, 0, 30), Prefix(prompt), list(range(30))))
+    assert drafter.size == 90
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused():
+    folder = checkpoint("qwen3")
+    chat, model = Chat.load(folder, PromptSettings()), ModelSettings(model=str(folder))
+    check_draft_model(chat, model, EngineSettings(draft_model=str(checkpoint("qwen3", seed=1))))
+    with pytest.raises(InputError, match="another vocabulary"):
+        check_draft_model(chat, model, EngineSettings(draft_model=str(checkpoint("llama"))))
+
+
+@pytest.mark.parametrize(
+    ("family", "notice"), [("qwen3_5", "recurrent"), ("gemma2", "plain route")]
+)
+def test_a_model_that_cannot_speculate_says_so_in_one_line(family, notice, caplog):
+    folder = checkpoint(family)
+    with caplog.at_level(logging.INFO, "pmetal"):
+        model, chat = ModelSettings(model=str(folder)), Chat.load(folder, PromptSettings())
+        policy = tiny_policy(family)
+        engine = build_engine(policy, chat, model, EngineSettings(speculative=True), Budget())
+    finish(engine, requests(size=1))
+    assert engine.counts.drafted == 0
+    assert [notice in message for message in caplog.messages] == [True]
