@@ -1,6 +1,7 @@
 """From hidden states to log-probs, in float32, without ever holding a whole batch's logits."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -60,7 +61,7 @@ class Head:
             return [scale * outputs[2], *of_weights]
 
         if differentiable:
-            function = mx.custom_function(forward)
+            function: Any = mx.custom_function(forward)
             function.vjp(backward)
             logprobs, entropies, _ = function(hidden, *weights)
         else:

@@ -67,7 +67,10 @@ class Network:
         self.decoder = getattr(text, "model", text)
         self.blocks: list[nn.Module] = self.decoder.layers
         self.head = Head(text.get("lm_head", self.decoder.embed_tokens))
-        self.text_parts = [self.decoder, self.head.layer]  # what `--train-mode full` trains
+        self.text_parts: list[nn.Module] = [
+            self.decoder,
+            self.head.layer,
+        ]  # what `--train-mode full` trains
         self.recurrent = [getattr(block, "is_linear", False) for block in self.blocks]
         self._windows = [self._window(block) for block in self.blocks]
 

@@ -117,7 +117,7 @@ class Pack:
         return mx.concatenate(outputs)
 
     def _split(self, x: mx.array) -> list[mx.array]:
-        return mx.split(x, self._cuts) if self._cuts else [x]
+        return list(mx.split(x, self._cuts)) if self._cuts else [x]
 
 
 @dataclass(frozen=True)

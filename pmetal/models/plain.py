@@ -16,7 +16,7 @@ class PlainNetwork:
         self.model, self.switches = model, switches
         self.blocks: list[nn.Module] = model.layers
         self.head = Head(None)
-        self.text_parts = [model]
+        self.text_parts: list[nn.Module] = [model]
 
     def make_cache(self) -> list[Any]:
         return make_prompt_cache(self.model)

@@ -9,7 +9,7 @@ import mlx.core as mx
 from pmetal.records import shared_length
 from pmetal.rollout.decoder import Decoder
 from pmetal.rollout.rows import Feed, Row
-from pmetal.rollout.sampler import sample
+from pmetal.rollout.sampler import sample, to_host
 from pmetal.rollout.speculation import Guess
 
 
@@ -31,9 +31,8 @@ class ModelDrafter:
             logits = self._decode(feeds, list(itertools.chain(*unread.values())))
             last = mx.array(list(itertools.accumulate(feed.count for feed in feeds))) - 1
             ends = [Feed(feed.row, feed.start + feed.count - 1) for feed in feeds]
-            tokens, logprobs = sample(logits[last, : self._vocab], ends)
-            mx.eval(tokens, logprobs)
-            for row, token, logprob in zip(unread, tokens.tolist(), logprobs.tolist(), strict=True):  # type: ignore[arg-type]
+            sampled = to_host(*sample(logits[last, : self._vocab], ends))
+            for row, (token, logprob) in zip(unread, sampled, strict=True):
                 self._read[row] = len(row.ids), [guess.token for guess in guesses[row]]
                 guesses[row].append(Guess(token, int(math.exp(logprob) * 8)))
             unread = {r: [guesses[r][-1].token] for r in unread if len(guesses[r]) < room[r]}

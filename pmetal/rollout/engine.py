@@ -10,7 +10,7 @@ from pmetal.records import Metrics
 from pmetal.rollout.decoder import Decoder
 from pmetal.rollout.plain import PlainDecoder
 from pmetal.rollout.rows import Feed, Finish, Request, Row
-from pmetal.rollout.sampler import sample
+from pmetal.rollout.sampler import sample, to_host
 from pmetal.rollout.scheduler import Budget, Scheduler
 from pmetal.rollout.speculation import Speculation
 
@@ -157,8 +157,7 @@ class Engine:
         return self._read(earlier) if earlier else []
 
     def _read(self, done: _Pass, drafts: dict[Row, list[int]] | None = None) -> list[Row]:
-        mx.eval(done.tokens, done.logprobs)
-        sampled = iter(zip(done.tokens.tolist(), done.logprobs.tolist(), strict=True))  # type: ignore[arg-type]
+        sampled = iter(to_host(done.tokens, done.logprobs))
         advanced = [feed.row for feed in done.feeds if feed.row.finish is None]
         for feed in done.feeds:
             row, draft = feed.row, drafts[feed.row] if drafts else []

@@ -24,7 +24,7 @@ class PlainDecoder:
     @property
     def arrays(self) -> list[mx.array]:
         states = [layer.state for cache in self._caches.values() for layer in cache]
-        return [x for _, x in tree_flatten(states) if isinstance(x, mx.array)]
+        return [x for x in dict(tree_flatten(states)).values() if isinstance(x, mx.array)]
 
     @property
     def nbytes(self) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import mlx.core as mx
+import numpy as np
 
 from pmetal.ops.noise import as_words, key_of
 from pmetal.ops.sample import sample_tokens
@@ -16,6 +17,12 @@ def sample(logits: mx.array, feeds: Sequence[Feed]) -> list[mx.array]:
     rules = [request.sampling for request, _ in places]
     temperatures = mx.array([rule.temperature or 1.0 for rule in rules], mx.float32)
     return sample_tokens(logits, keys, temperatures, _cutoffs(logits, temperatures, rules))
+
+
+def to_host(tokens: mx.array, logprobs: mx.array) -> list[tuple[int, float]]:
+    """Waits for the device."""
+    mx.eval(tokens, logprobs)
+    return list(zip(np.array(tokens).tolist(), np.array(logprobs).tolist(), strict=True))
 
 
 def _cutoffs(logits: mx.array, temperatures: mx.array, rules: list[Sampling]) -> mx.array | None:

@@ -71,8 +71,8 @@ class Shelf:
         kv = self.layers[layer]
         both = [[x[self.slots[owner], :, :length] for x in parts] for parts in (kv.keys, kv.values)]
         plain = [
-            mx.dequantize(*parts, group_size=kv.group_size, bits=kv.bits) if kv.bits else parts[0]
-            for parts in both
+            mx.dequantize(x[0], x[1], x[2], kv.group_size, kv.bits) if kv.bits else x[0]
+            for x in both
         ]
         return [x.swapaxes(0, 1) for x in plain]
 
