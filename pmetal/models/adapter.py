@@ -1,7 +1,6 @@
 """A LoRA adapter, and its files in mlx-lm's format."""
 
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,7 +31,6 @@ class Adapter:
 
 
 def write_adapter(folder: Path, adapter: Adapter, model: str, blocks: int) -> None:
-    keys = sorted({re.sub(r"^.*?\.\d+\.", "", layer) for layer in adapter.layers})
     config = {
         "fine_tune_type": "lora",
         "model": model,
@@ -41,7 +39,7 @@ def write_adapter(folder: Path, adapter: Adapter, model: str, blocks: int) -> No
             "rank": adapter.rank,
             "scale": adapter.scale,
             "dropout": 0.0,  # mlx-lm would apply it while generating, unless put in eval mode
-            "keys": keys,
+            "keys": sorted(adapter.layers),  # whole paths, which mlx-lm and mlx-vlm both read
         },
     }
     folder.mkdir(parents=True, exist_ok=True)

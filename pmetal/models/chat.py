@@ -42,7 +42,7 @@ class Chat:
     def __init__(self, folder: Path, tokenizer: Any, settings: PromptSettings) -> None:
         self.tokenizer, self.settings = tokenizer, settings
         self._raw = settings.chat_template == "none"
-        source = template.own_source(folder, tokenizer) or template.TRANSCRIPT
+        source = _own_template(folder, tokenizer) or template.TRANSCRIPT
         if settings.chat_template and not self._raw:
             source = template.read_source(settings.chat_template)
         self._is_transcript = source is template.TRANSCRIPT and not self._raw
@@ -175,12 +175,15 @@ class Chat:
         mark = ""
         if not self._raw:
             (messages, tools), mark = self._vocabulary.shield((messages, tools))
-        text = self._template.render(messages, tools)
+        text = self._filled(messages, tools)
         try:
             text.encode()
         except UnicodeEncodeError:
             raise InputError("The prompt has half of a surrogate pair. Remove it.") from None
         return text, mark
+
+    def _filled(self, messages: list[Message], tools: list[Any] | None) -> str:
+        return self._template.render(messages, tools)
 
     def _messages(self, problem: Problem) -> list[Message]:
         """The row's conversation, with what the settings ask of the model."""
@@ -212,6 +215,15 @@ class Chat:
         prompt = self.render(replace(problem, prompt=hollow))
         copies = max(1, *(prompt.text.count(message["content"]) for message in hollow))
         return len(prompt.ids) + _SEAM_TOKENS * copies * len(roles), copies
+
+
+def _own_template(folder: Path, tokenizer: Any) -> str | dict[str, str] | None:
+    """A vision model's is its processor's. A base one's may take bare parts, and know no roles."""
+    source = template.own_source(folder, tokenizer)
+    if "vision_config" not in read_optional(folder, "config.json"):
+        return source
+    source = read_optional(folder, "chat_template.json").get("chat_template") or source
+    return source if "role" in str(source) else None
 
 
 def _configured_stops(folder: Path) -> list[int]:

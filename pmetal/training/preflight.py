@@ -6,16 +6,21 @@ import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pmetal.config.commands import InputSettings
 from pmetal.data.dataset import Dataset
 from pmetal.errors import InputError
-from pmetal.models import hub
+from pmetal.models import hub, vision
 from pmetal.models.chat import Chat
 from pmetal.models.loading import load_policy
 from pmetal.models.policy import Policy
+from pmetal.models.vocabulary import load_tokenizer
 from pmetal.records import Problem
 from pmetal.rewards.scorer import Scorer
+
+if TYPE_CHECKING:
+    from pmetal.models.vision.processors import Processor
 
 logger = logging.getLogger(__name__)
 
@@ -29,15 +34,29 @@ class ModelFiles:
     settings: InputSettings
     folder: Path
     chat: Chat
+    processor: "Processor | None" = None  # of images, with --vlm
 
     @classmethod
     def find(cls, settings: InputSettings) -> "ModelFiles":
+        if settings.vlm:
+            vision.require_extra()
         trust = settings.trust_remote_code
         folder = hub.locate(settings.model, weights=False, trust_remote_code=trust)
-        return cls(settings, folder, Chat.load(folder, settings, trust))
+        if not settings.vlm:
+            return cls(settings, folder, Chat.load(folder, settings, trust))
+        from pmetal.models.vision.chat import VisionChat
+        from pmetal.models.vision.processors import load_processor
+
+        processor = load_processor(folder, settings.model, settings.max_image_size)
+        chat = VisionChat(folder, load_tokenizer(folder, trust), settings, processor)
+        return cls(settings, folder, chat, processor)
 
     def load(self, quantise: bool = False) -> Policy:
-        return load_policy(self._with_weights(), self.settings, quantise)
+        if self.processor is None:
+            return load_policy(self._with_weights(), self.settings, quantise)
+        from pmetal.models.vision.loading import load_vision_policy
+
+        return load_vision_policy(self._with_weights(), self.settings, self.processor, quantise)
 
     def fingerprint(self) -> str:
         """Of the configuration, and of each weight file's size and 64 samples of its content."""
@@ -61,6 +80,8 @@ def usable_rows(dataset: Dataset, model: ModelFiles, scorer: Scorer | None) -> D
     pictured = next((problem for problem in dataset.problems if problem.images), None)
     if pictured and not settings.vlm:
         raise InputError(f"{pictured.origin} has an image. Add --vlm, with a vision model.")
+    if pictured:
+        dataset = _with_readable_images(dataset, settings.skip_bad_rows)
     chat.check(dataset.problems)
     if long := chat.too_long(dataset.problems, settings.max_seq_len):
         logger.warning(
@@ -68,7 +89,8 @@ def usable_rows(dataset: Dataset, model: ModelFiles, scorer: Scorer | None) -> D
             *(len(long), len(dataset.problems), settings.max_seq_len),
             dataset.problems[long[0]].origin,
         )
-        dataset = _without(dataset, long, "Raise --max-seq-len.")
+        remedy = "Raise --max-seq-len" + (", or lower --max-image-size." if pictured else ".")
+        dataset = _without(dataset, long, remedy)
     if scorer and (ungradable := scorer.check(dataset.problems, settings.skip_bad_rows)):
         dataset = _without(dataset, ungradable, "Check --response-column.")
     return dataset
@@ -98,6 +120,18 @@ def prompt_size(problem: Problem) -> int:
 
 def spread(problems: Sequence[Problem]) -> Sequence[Problem]:
     return problems[:: max(1, len(problems) // _MEASURED)]
+
+
+def _with_readable_images(dataset: Dataset, skip: bool) -> Dataset:
+    from pmetal.data.images import image_faults
+
+    if not (faults := image_faults(dataset.problems)):
+        return dataset
+    first = f"{dataset.problems[min(faults)].origin}: {faults[min(faults)]}"
+    if not skip:
+        raise InputError(f"{first} Or give --skip-bad-rows, which would skip {len(faults)}.")
+    logger.warning("Rows skipped for a bad image: %d. The first is %s", len(faults), first)
+    return _without(dataset, faults, first)
 
 
 def _without(dataset: Dataset, indices: Collection[int], remedy: str) -> Dataset:

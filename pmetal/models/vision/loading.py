@@ -1,0 +1,40 @@
+"""From a vision model's folder to a policy."""
+
+from pathlib import Path
+
+from mlx_vlm.utils import load_model
+
+from pmetal.config.sections import ModelSettings
+from pmetal.errors import InputError
+from pmetal.models import hub
+from pmetal.models.loading import prepare_weights, quantise_model
+from pmetal.models.lora import Switches
+from pmetal.models.policy import Policy
+from pmetal.models.vision.network import QwenNetwork, VisionNetwork
+from pmetal.models.vision.processors import Processor, QwenProcessor
+
+
+def load_vision_policy(
+    folder: Path, settings: ModelSettings, processor: Processor, quantise: bool = False
+) -> Policy:
+    """The frozen model, with no adapter. `quantise` takes its language model to 4 bits."""
+    try:
+        model = load_model(folder, lazy=True, trust_remote_code=settings.trust_remote_code)
+    except (ValueError, TypeError, KeyError, AttributeError, RuntimeError, OSError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"mlx-vlm cannot load {settings.model}: {reason} Use the model's original config.json, "
+            "or download the files again if they are damaged."
+        ) from None
+    config = hub.read_config(folder)
+    rotary = (config.get("text_config") or config).get("rope_parameters") or {}
+    if (theta := rotary.get("rope_theta")) not in (None, model.config.text_config.rope_theta):
+        raise InputError(
+            f"mlx-vlm does not read rope_parameters in the config.json of {settings.model}. "
+            f'Add "rope_theta": {theta} beside it.'
+        )
+    if quantise:
+        quantise_model(model.language_model)
+    prepare_weights(model, settings.dtype, quantise=False)
+    network = QwenNetwork if isinstance(processor, QwenProcessor) else VisionNetwork
+    return Policy(network(model, Switches(), processor))

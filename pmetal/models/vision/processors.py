@@ -1,0 +1,165 @@
+"""What each family makes of a picture: its tokens, from its size alone, and then its features."""
+
+import math
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from PIL import Image
+
+from pmetal.data.images import Size, bounded, read_image, read_size
+from pmetal.errors import InputError
+from pmetal.models import hub
+from pmetal.models.vision import IDEFICS_FAMILIES, QWEN_FAMILIES
+from pmetal.records import ImageSource
+
+Config = dict[str, Any]
+
+
+class Processor(ABC):
+    placeholder: str  # the token whose embedding a feature replaces
+    mark: str  # what the family's chat template writes for an image
+
+    def __init__(self, config: Config, options: Config, max_size: int) -> None:
+        self._max_size = max_size
+        self._mean, self._std = (np.float32(options[f"image_{key}"]) for key in ("mean", "std"))
+        self.placeholder_id: int = config["image_token_id"]
+        self._grids: dict[ImageSource, Size] = {}
+
+    def grid(self, source: ImageSource) -> Size:
+        """Columns and rows. Kept, so that a prompt and its features agree if the file changes."""
+        if source not in self._grids:
+            self._grids[source] = self._grid(read_size(source))
+        return self._grids[source]
+
+    @abstractmethod
+    def expansion(self, source: ImageSource) -> str:
+        """What takes the place of the template's one placeholder."""
+
+    @abstractmethod
+    def encode(self, model: nn.Module, source: ImageSource) -> mx.array:
+        """[levels, placeholders, hidden]. Level 0 is the embedding; n is added after block n."""
+
+    @abstractmethod
+    def _grid(self, size: Size) -> Size: ...
+
+    def _normalised(self, image: Image.Image) -> np.ndarray:
+        return (np.asarray(image, np.float32) / 255 - self._mean) / self._std
+
+
+class QwenProcessor(Processor):
+    """A token for each cell of a grid, which is 2 x 2 patches."""
+
+    placeholder = "<|image_pad|>"
+    mark = f"<|vision_start|>{placeholder}<|vision_end|>"
+
+    def __init__(self, config: Config, options: Config, max_size: int) -> None:
+        super().__init__(config, options, max_size)
+        self._patch, self._merge = options["patch_size"], options["merge_size"]
+        self._frames, self._cell = options["temporal_patch_size"], self._patch * self._merge
+        size = options.get("size") or {}
+        self._least = options.get("min_pixels") or size.get("shortest_edge") or 56 * 56
+        self._most = options.get("max_pixels") or size.get("longest_edge") or math.inf
+
+    def expansion(self, source: ImageSource) -> str:
+        return self.placeholder * math.prod(self.grid(source))
+
+    def encode(self, model: nn.Module, source: ImageSource) -> mx.array:
+        (columns, rows), patch, merge = self.grid(source), self._patch, self._merge
+        size = columns * self._cell, rows * self._cell
+        pixels = self._normalised(read_image(source).resize(size, Image.Resampling.BICUBIC))
+        # To [cell row, cell column, patch row, patch column, colour, frame, y, x].
+        pixels = pixels.reshape(rows, merge, patch, columns, merge, patch, 3, 1)
+        pixels = pixels.transpose(0, 3, 1, 4, 6, 7, 2, 5).repeat(self._frames, axis=5)
+        patches = mx.array(pixels.reshape(rows * columns * merge**2, -1))
+        tower = model.vision_tower
+        patches = patches.astype(tower.patch_embed.proj.weight.dtype)
+        output = tower(patches, mx.array([[1, rows * merge, columns * merge]]))
+        features, deeper = output if isinstance(output, tuple) else (output, [])
+        return mx.stack([features, *deeper])
+
+    def _grid(self, size: Size) -> Size:
+        """The grid that the model's own processor takes, unless that is over the bound."""
+        cell, longest = self._cell, max(1, self._max_size // self._cell)
+        cells = [round(side / cell) for side in size]
+        area = math.prod(cells) * cell**2
+        if not self._least <= area <= self._most:
+            target, whole = (
+                (self._most, math.floor) if area > self._most else (self._least, math.ceil)
+            )
+            cells = [whole(side * math.sqrt(target / math.prod(size)) / cell) for side in size]
+        if max(cells) > longest:
+            cells = [round(side * longest / max(size)) for side in size]
+        return max(1, cells[0]), max(1, cells[1])
+
+
+class IdeficsProcessor(Processor):
+    """The whole picture as one square tile, after a grid of tiles if it is larger than one."""
+
+    placeholder = mark = "<image>"
+    _EDGE = "<fake_token_around_image>"
+
+    def __init__(self, config: Config, options: Config, max_size: int) -> None:
+        self._tile: int = options["max_image_size"]["longest_edge"]
+        largest = options["size"]["longest_edge"] if options["do_image_splitting"] else self._tile
+        super().__init__(config, options, min(max_size, largest))
+        patches = self._tile // config["vision_config"]["patch_size"]
+        self._run = self.placeholder * (patches // config.get("scale_factor", 2)) ** 2
+
+    def expansion(self, source: ImageSource) -> str:
+        (columns, rows), edge = self.grid(source), self._EDGE
+        lines = [
+            "".join(f"{edge}<row_{y + 1}_col_{x + 1}>{self._run}" for x in range(columns))
+            for y in range(rows)
+        ]
+        tiles = "\n".join(lines) + "\n\n" if columns * rows > 1 else ""
+        return f"{tiles}{edge}<global-img>{self._run}{edge}"
+
+    def encode(self, model: nn.Module, source: ImageSource) -> mx.array:
+        (columns, rows), side, lanczos = self.grid(source), self._tile, Image.Resampling.LANCZOS
+        image = read_image(source)
+        image = image.resize(bounded(image.size, self._max_size), lanczos)
+        image = image.resize((columns * side, rows * side), lanczos)
+        corners = [(x * side, y * side) for y in range(rows) for x in range(columns)]
+        tiles = [image.crop((x, y, x + side, y + side)) for x, y in corners if len(corners) > 1]
+        dtype = model.vision_model.embeddings.patch_embedding.weight.dtype
+        features = []
+        for tile in [*tiles, image.resize((side, side), lanczos)]:
+            pixels = mx.array(self._normalised(tile)[None]).astype(dtype)
+            features.append(model.connector(model.vision_model(pixels)[0]))
+            mx.eval(features)  # so that the tower's peak is one tile's
+        return mx.concatenate(features, axis=1)
+
+    def _grid(self, size: Size) -> Size:
+        width, height = bounded(size, self._max_size)
+        return math.ceil(width / self._tile), math.ceil(height / self._tile)
+
+
+_PROCESSORS: dict[str, type[QwenProcessor | IdeficsProcessor]] = {
+    **dict.fromkeys(QWEN_FAMILIES, QwenProcessor),
+    **dict.fromkeys(IDEFICS_FAMILIES, IdeficsProcessor),
+}
+
+
+def load_processor(folder: Path, name: str, max_size: int) -> Processor:
+    """Refuses a model that is of no family that we know."""
+    config = hub.read_config(folder)
+    family, known = config["model_type"], "Qwen2-VL, Qwen2.5-VL, Qwen3-VL, SmolVLM or Idefics3"
+    if not config.get("vision_config") or family not in _PROCESSORS:
+        kind = "a vision model that --vlm cannot train" if config.get("vision_config") else None
+        raise InputError(
+            f"{name} is {kind or 'a text model'} ({family}). "
+            f"For rows without images, drop --vlm; otherwise choose a {known} model."
+        )
+    options = hub.read_optional(folder, "processor_config.json").get("image_processor")
+    options = options or hub.read_optional(folder, "preprocessor_config.json")
+    try:
+        return _PROCESSORS[family](config, options, max_size)
+    except (KeyError, TypeError) as error:
+        raise InputError(
+            f"{name} does not say how its images are prepared ({error!r}). Copy in "
+            "preprocessor_config.json from the model that it was made from."
+        ) from None
