@@ -2,12 +2,13 @@
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_unflatten
+from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 from mlx_lm.tuner.lora import LoRASwitchLinear
 
@@ -52,8 +53,7 @@ class LoRA(nn.Module):
         y = self.linear(x)
         if not self.switches.enabled:
             return y
-        low = self._dropped(x) @ self.lora_a
-        return y + ((low * self.scale) @ self.lora_b).astype(y.dtype)
+        return mx.addmm(y, self._dropped(x) @ self.lora_a, self.lora_b, self.scale).astype(y.dtype)
 
     def _dropped(self, x: mx.array) -> mx.array:
         keys, rate = self.switches.token_keys, self.switches.dropout
@@ -93,8 +93,14 @@ def target_layers(model: nn.Module, blocks: Sequence[nn.Module], targets: str | 
 def attach(
     model: nn.Module, paths: Iterable[str], rank: int, scale: float, switches: Switches, seed: int
 ) -> None:
-    """Freezes the model, and adapts the layers at `paths`. The first weights are as PEFT's."""
+    """Freezes the model, and adapts the layers at `paths`. The first weights are as PEFT's.
+
+    In a bfloat16 model they are bfloat16, as under autocast, which saves two casts a layer. The
+    optimiser keeps the float32 ones.
+    """
     model.freeze()
+    types = Counter(str(x.dtype) for x in dict(tree_flatten(model.parameters())).values())
+    dtype = max((mx.float32, mx.bfloat16, mx.float16), key=lambda kind: types[str(kind)])
     modules = dict(model.named_modules())
     adapted = []
     for path in paths:
@@ -113,5 +119,7 @@ def attach(
             )
         bound, key = inputs**-0.5, mx.random.key(key_of(seed, path))
         layer.lora_a = mx.random.uniform(-bound, bound, layer.lora_a.shape, key=key)
+        if dtype == mx.bfloat16:  # float16 is too narrow for the gradients
+            layer.lora_a, layer.lora_b = layer.lora_a.astype(dtype), layer.lora_b.astype(dtype)
         adapted.append((path, layer))
     model.update_modules(tree_unflatten(adapted))
