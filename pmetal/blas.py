@@ -31,6 +31,8 @@ def load() -> str:
     """Returns the name of the library that MLX's matrix products will use on the CPU."""
     if sys.platform != "linux":
         return "Accelerate"
+    if "mlx.core" in sys.modules:  # bound already, and to a fast one only if that came first
+        return "BLAS loaded earlier" if hasattr(ctypes.CDLL(None), "cblas_sgemm") else REFERENCE
     try:
         ctypes.CDLL(str(_wheel_library()), ctypes.RTLD_GLOBAL)
         ctypes.CDLL(str(_forwarder()), ctypes.RTLD_GLOBAL)

@@ -67,8 +67,9 @@ def prepare(budget_bytes: int) -> None:
 @functools.cache
 def _warn_of_slow_blas() -> None:
     log.warning(
-        "MLX is using the reference BLAS, which is some 50 times slower than OpenBLAS. Install a C "
-        "compiler (`cc`) so that scipy-openblas32 can be loaded, or the system's libopenblas."
+        "MLX is using the reference BLAS, which is some 50 times slower than OpenBLAS. In Python, "
+        "import pmetal before mlx or mlx_lm. Otherwise install a C compiler (`cc`) so that "
+        "scipy-openblas32 can be loaded, or the system's libopenblas."
     )
 
 
