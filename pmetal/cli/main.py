@@ -1,16 +1,14 @@
 """The `pmetal` command. A subcommand is imported only when it is asked for."""
 
 import importlib
-import logging
 import os
-import sys
 
 import click
 from click.shell_completion import CompletionItem
 
 from pmetal import __version__
 from pmetal.errors import Interrupted, PmetalError
-from pmetal.reporting.text import inert
+from pmetal.reporting.notices import say, shown_notices
 
 # Each is the function of that name in the module of that name.
 COMMANDS = {
@@ -39,37 +37,19 @@ class _Commands(click.Group):
             formatter.write_dl(list(COMMANDS.items()))
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
-        return [CompletionItem(n, help=h) for n, h in COMMANDS.items() if n.startswith(incomplete)]
+        names = [CompletionItem(n, help=h) for n, h in COMMANDS.items() if n.startswith(incomplete)]
+        return names + click.Command.shell_complete(self, ctx, incomplete)
 
     def invoke(self, ctx: click.Context) -> None:
-        handler = _Notices()
-        logger = logging.getLogger("pmetal")
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
         try:
-            super().invoke(ctx)
+            with shown_notices():
+                super().invoke(ctx)
         except PmetalError as error:
             label = "Stopped" if isinstance(error, Interrupted) else "Error"
-            _say(f"{label}: {error}")
+            say(f"{label}: {error}")
             ctx.exit(error.exit_status)
         except KeyboardInterrupt:
             ctx.exit(Interrupted.exit_status)
-        finally:
-            logger.removeHandler(handler)
-
-
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        label = "Warning: " if record.levelno >= logging.WARNING else ""
-        try:
-            _say(label + record.getMessage())
-        except OSError:  # the terminal has gone, and the run still has to save
-            self.handleError(record)
-
-
-def _say(text: str) -> None:
-    """Messages quote users' files, so control characters are shown and not obeyed."""
-    print(inert(text), file=sys.stderr, flush=True)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

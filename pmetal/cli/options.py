@@ -12,7 +12,7 @@ import click
 from click.core import ParameterSource
 from pydantic.fields import FieldInfo
 
-from pmetal.config.resolve import S, flag, resolve
+from pmetal.config.resolve import MAY_BE_PATHS, S, flag, resolve
 
 _TYPES: dict[Any, click.ParamType] = {
     int: click.INT,
@@ -53,9 +53,11 @@ def settings_command(kind: type[S]) -> Callable[[Callable[[S, bool], None]], cli
 
         command = SectionedCommand(function.__name__, callback=run, help=function.__doc__)
         command.titles = {}
+        # A setting that a command declares again stays in the section that first had it.
+        homes = {name: s for s in kind.__mro__ for name in inspect.get_annotations(s)}
         for section in kind.__mro__:
             for name in inspect.get_annotations(section):
-                if name in kind.model_fields and name not in command.titles:
+                if name in kind.model_fields and homes[name] is section:
                     command.titles[name] = section.__doc__ or "Options"
                     command.params.append(_option(name, kind.model_fields[name]))
                 if name == "algorithm":
@@ -80,9 +82,11 @@ def _option(name: str, field: FieldInfo) -> click.Option:
     extra = typing.cast(dict[str, Any], field.json_schema_extra)
     names = [flag(name), *extra["also"], name]
     text = field.description or ""
-    if isinstance(field.default, int | float | str) and not isinstance(field.default, bool):
+    if type(field.default) in (int, float, str) and field.default != "":
         text += f"  [default: {field.default}]"
     options: dict[str, Any] = {"help": text, "metavar": extra["metavar"] or None}
+    if name in MAY_BE_PATHS:
+        options["shell_complete"] = click.Path().shell_complete
 
     kind = _first(field.annotation)
     if typing.get_origin(kind) is list:

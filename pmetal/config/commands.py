@@ -15,6 +15,7 @@ from pmetal.config.sections import (
     RewardSettings,
     RunSettings,
     SamplingSettings,
+    Section,
     TaskSettings,
     VisionSettings,
     WatchSettings,
@@ -83,6 +84,28 @@ class GrpoSettings(
                 "With --temperature 0 or --top-k 1 a group's completions are all the same, "
                 "and teach nothing. Raise it."
             )
+        return self
+
+
+class QuantiseSettings(Section):
+    """Model"""
+
+    quantise: bool | None = setting(
+        None, "Quantise the model at load, as qlora does. Default: as the adapter's run did."
+    )
+
+
+class EvalSettings(InputSettings, QuantiseSettings, GroupSettings, EngineSettings):
+    default_splits = ("test", "validation", "train")
+
+    split: str = setting("", "Which split, or slice: test[:100]. Default: test, else validation.")
+    reasoning_rewards: bool = setting(False, "Ask for a thinking block and then an answer.")
+    num_generations: int = setting(4, "Samples for each problem: the largest k of pass@k.", ge=1)
+
+    @model_validator(mode="after")
+    def _has_rows(self) -> Self:
+        if self.dataset is None:
+            raise ValueError("--dataset is required: a file, a folder of splits or a Hub id.")
         return self
 
 

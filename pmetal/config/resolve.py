@@ -1,45 +1,51 @@
 """Settings from a TOML file and from flags or keywords, and back to TOML."""
 
 import difflib
+import logging
 import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
-from pmetal.config.commands import TrainingSettings
+from pmetal.config.commands import EvalSettings, TrainingSettings
 from pmetal.config.folders import CONFIG_FILE, newest_folder
-from pmetal.config.sections import ObjectiveSettings, Section
+from pmetal.config.sections import ObjectiveSettings, PromptSettings, Section, VisionSettings
 from pmetal.errors import InputError
 
+logger = logging.getLogger(__name__)
 S = TypeVar("S", bound=Section)
 
 # These say how to start, not what to train, so a run's `config.toml` leaves them out.
 _NOT_SAVED = {"output", "resume", "overwrite", "dry_run", "log_metrics", "timeout"}
-_MAY_BE_PATHS = {
+MAY_BE_PATHS = {
     *("model", "adapter", "draft_model", "reward_model"),
     *("dataset", "eval_dataset", "chat_template", "reward"),
 }
-_ALIASES = {"max_prompt_length": "max_seq_len"}
+ALIASES = {"max_prompt_length": "max_seq_len"}
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def resolve(kind: type[S], given: Mapping[str, Any], config: Path | str | None = None) -> S:
+def resolve(
+    kind: type[S], given: Mapping[str, Any], config: os.PathLike[str] | str | None = None
+) -> S:
     """`given` overrides the file, which overrides the defaults.
 
-    With `resume` and no file, the file is the run's own.
+    With `resume` and no file, the file is the run's own. Evaluation's defaults are its run's.
     """
     given = _spell_out(kind, given, "")
     if not config and given.get("resume") and issubclass(kind, TrainingSettings):
         saved = Path(given.get("output") or newest_folder(kind.command)) / CONFIG_FILE
         config = saved if saved.is_file() else None
     values = (_spell_out(kind, _read(Path(config)), f" in {config}") if config else {}) | given
+    if issubclass(kind, EvalSettings):
+        values = _following_the_run(values)
     try:
         return kind(**values)
     except ValidationError as error:
@@ -52,7 +58,33 @@ def to_plain(settings: Section) -> dict[str, Any]:
     if isinstance(settings, ObjectiveSettings):
         values |= asdict(settings.objective)
     plain = {name: _plain(value) for name, value in values.items() if value is not None}
-    return plain | {name: _absolute(plain[name]) for name in plain.keys() & _MAY_BE_PATHS}
+    return plain | {name: _absolute(plain[name]) for name in plain.keys() & MAY_BE_PATHS}
+
+
+def _following_the_run(values: dict[str, Any]) -> dict[str, Any]:
+    """Adds how the run loaded and prompted its model: a score under another prompt misleads."""
+    named = values.get("adapter") or values.get("model")
+    if not isinstance(named, str) or not os.path.isdir(named):  # noqa: PTH112  (never raises)
+        return values
+    folder = Path(named).resolve()
+    path = (folder.parent if folder.name == "best" else folder) / CONFIG_FILE
+    saved = _read(path) if path.is_file() else {}
+    if "train_mode" not in saved:  # not a run of ours
+        return values
+    if saved["train_mode"] == "full" and values.get("adapter"):
+        if "model" in values:
+            raise InputError(f"{named} is a whole model, with no adapter. Give it as --model.")
+        logger.info("%s is a whole model, so it is evaluated alone, as --model.", named)
+        values = values | {"model": named, "adapter": None}
+    elif saved["train_mode"] != "full" and not values.get("adapter"):
+        raise InputError(f"{named} holds an adapter. Give it as --adapter, in place of --model.")
+
+    names = ["model", *PromptSettings.model_fields, *VisionSettings.model_fields]
+    if values.keys() & (pair := {"thinking", "reasoning_rewards"}):  # each constrains the other
+        names = [name for name in names if name not in pair]
+    taken = {name: saved[name] for name in names if name in saved}
+    logger.info("Model and prompt settings that are not given come from %s.", path)
+    return taken | {"quantise": saved["train_mode"] == "qlora"} | values
 
 
 def _absolute(value: str | list[str]) -> str | list[str]:
@@ -80,7 +112,7 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check --config.") from None
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except ValueError as error:
         raise InputError(f"{path} is not TOML in UTF-8: {error}. Mend that place.") from None
 
@@ -88,7 +120,7 @@ def _read(path: Path) -> dict[str, Any]:
 def _spell_out(kind: type[Section], values: Mapping[str, Any], where: str) -> dict[str, Any]:
     """Expands the short forms, and refuses a name that is no setting."""
     known = kind.model_fields
-    spelled = {_ALIASES.get(name, name): value for name, value in values.items()}
+    spelled = {ALIASES.get(name, name): value for name, value in values.items()}
     if "algorithm" in known and spelled.pop("dapo", False):
         chosen = spelled.setdefault("algorithm", "dapo")
         if chosen != "dapo":
@@ -99,8 +131,11 @@ def _spell_out(kind: type[Section], values: Mapping[str, Any], where: str) -> di
             advice = f"Did you mean {near[0]!r}?" if near else "See --help for the names."
             raise InputError(f"Unknown setting {name!r}{where}. {advice}")
         if isinstance(value, os.PathLike):
-            spelled[name] = os.fspath(value)
-        elif isinstance(known[name].default, list) and not isinstance(value, list | tuple):
+            spelled[name] = value = os.fspath(value)
+        is_path = name in MAY_BE_PATHS or Path in get_args(known[name].annotation)
+        if is_path and isinstance(value, str):
+            spelled[name] = value = os.path.expanduser(value)  # noqa: PTH111  (keeps it a string)
+        if isinstance(known[name].default, list) and not isinstance(value, list | tuple):
             spelled[name] = [value]
     return spelled
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -77,6 +77,8 @@ class PromptSettings(Section):
 
 class DataSettings(Section):
     """Dataset"""
+
+    default_splits: ClassVar[tuple[str, ...]] = ("train",)  # the first that a source has is read
 
     dataset: str | list[dict[str, Any]] | None = setting(
         None, "A file, a folder of splits or a Hub id.", also=("-d",)

@@ -42,7 +42,7 @@ def open_source(settings: DataSettings, held_out: str | list[Row] | None) -> Sou
             if SPLIT.fullmatch(source[colon.end() :]):
                 source, split_text = source[: colon.start()], source[colon.end() :]
                 break
-    split = Split.parse(split_text, ("train",) if held_out is None else _HELD_OUT)
+    split = Split.parse(split_text, settings.default_splits if held_out is None else _HELD_OUT)
     if not isinstance(source, str):
         rows = ((f"row {number}", checked(row)) for number, row in enumerate(source, 1))
         return Source(f"{len(source)} rows given in Python", split.keep(_beside(rows, Path())))
@@ -65,7 +65,8 @@ def open_source(settings: DataSettings, held_out: str | list[Row] | None) -> Sou
             for entry in _beside(read_file(path / file, file, flags), (path / file).parent)
         )
     elif path.exists():
-        if held_out is None and (split.names != ("train",) or settings.dataset_config):
+        chooses = split.names not in (("train",), settings.default_splits)
+        if held_out is None and (chooses or settings.dataset_config):
             log.warning("%s is one file, with no splits or configurations to choose from.", source)
         entries = _beside(read_file(path, path.name, flags), path.parent)
     elif _HUB_ID.fullmatch(source) and suffix_of(source) not in SUFFIXES:

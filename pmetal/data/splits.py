@@ -89,6 +89,8 @@ class Listing:
             found = splits.get(name) or splits.get(standard or name)
             if not found and not declared and not standard:
                 found = [file for file in files if _mentions(file, [name])]
+            if found and name == "train" != names[0]:
+                log.warning("%s has no held-out split; reading its training rows.", self.name)
             if found:
                 return found if declared else self._of_one_format(found)
         raise InputError(

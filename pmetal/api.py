@@ -1,0 +1,51 @@
+"""The commands as functions. A keyword is a flag's name with underscores."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any, Unpack
+
+from pmetal.config.commands import EvalSettings, GrpoSettings, TrainSettings
+from pmetal.config.keywords import EvalKeywords, GrpoKeywords, StrPath, TrainKeywords
+from pmetal.config.resolve import resolve
+from pmetal.reporting.notices import shown_notices
+
+
+def grpo(*, config: StrPath | None = None, **settings: Unpack[GrpoKeywords]) -> dict[str, Any]:
+    """Trains by reinforcement learning, as `pmetal grpo` does, and returns the run's summary.
+
+    `dataset` may be a list of rows, and `reward` may hold functions. Keywords override `config`.
+    """
+    with _speaking():
+        resolved = resolve(GrpoSettings, settings, config)
+        from pmetal.training.run import run
+
+        return run(resolved)
+
+
+def train(*, config: StrPath | None = None, **settings: Unpack[TrainKeywords]) -> dict[str, Any]:
+    """Warm-starts on worked solutions, as `pmetal train` does, and returns the run's summary."""
+    with _speaking():
+        resolved = resolve(TrainSettings, settings, config)
+        from pmetal.training.run import run
+
+        return run(resolved)
+
+
+def evaluate(*, config: StrPath | None = None, **settings: Unpack[EvalKeywords]) -> dict[str, Any]:
+    """Measures a model, or an adapter against its base. Returns what `pmetal eval --json` does."""
+    with _speaking():
+        resolved = resolve(EvalSettings, settings, config)
+        from pmetal.training.assessment import assess
+
+        return assess(resolved)
+
+
+@contextlib.contextmanager
+def _speaking() -> Iterator[None]:
+    """Notices go to stderr, unless the caller has set up logging."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
+    is_set_up = logging.getLogger("pmetal").hasHandlers()
+    with contextlib.nullcontext() if is_set_up else shown_notices():
+        yield

@@ -1,0 +1,42 @@
+"""What samples say about a model. Samples of one problem are alike, so the unit is the problem."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+
+LEVEL = 0.05  # intervals are at 95%
+_Z = statistics.NormalDist().inv_cdf(1 - LEVEL / 2)
+
+
+def interval(accuracies: Sequence[float], samples: int) -> tuple[float, float]:
+    """Wilson's, for the mean of each problem's accuracy over `samples` tries.
+
+    Its n is the number of independent tries that would vary as much: between the number of
+    problems, if each is always right or always wrong, and the number of samples.
+    """
+    p, spread = statistics.fmean(accuracies), statistics.pvariance(accuracies)
+    ceiling = p * (1 - p)
+    n = len(accuracies) * (ceiling / max(spread, ceiling / samples) if ceiling else 1)
+    centre, scale = p + _Z**2 / (2 * n), 1 + _Z**2 / n
+    reach = _Z * math.sqrt(ceiling / n + _Z**2 / (4 * n**2))
+    return (centre - reach) / scale if p > 0 else 0.0, (centre + reach) / scale if p < 1 else 1.0
+
+
+def pass_at(k: int, right: int, samples: int) -> float:
+    """The chance that k of the samples, drawn without replacement, include a right one."""
+    k = min(k, samples)
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def paired_p_value(gains: Sequence[int]) -> float:
+    """How often the total would be as far from 0, if each problem's gain could as well be a loss.
+
+    This is the exact sign-flip test. With one sample a problem it is McNemar's.
+    """
+    chances = np.ones(1)  # of each sum of the sizes that come out as gains
+    for size in filter(None, map(abs, gains)):
+        chances = (np.pad(chances, (0, size)) + np.pad(chances, (size, 0))) / 2
+    totals = 2 * np.arange(len(chances)) - (len(chances) - 1)
+    return min(1.0, float(chances[np.abs(totals) >= abs(sum(gains))].sum()))
