@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
-from pmetal.config.sections import DataSettings
+from pmetal.config.sections import DataSettings, PromptSettings
 from pmetal.data.rows import MAX_ROW_BYTES, TOO_LARGE, BadRow, ColumnFlags, Row
 from pmetal.data.shapes import Recogniser
 from pmetal.data.sources import open_source
@@ -33,7 +33,8 @@ def load_dataset(settings: DataSettings, *, held_out: str | list[Row] | None = N
     A source may end in a split of its own, as `org/name:test[:50]` does.
     """
     source = open_source(settings, held_out)
-    recogniser = Recogniser(ColumnFlags(settings.prompt_column, settings.response_column))
+    is_raw = isinstance(settings, PromptSettings) and settings.chat_template == "none"
+    recogniser = Recogniser(ColumnFlags(settings.prompt_column, settings.response_column), is_raw)
     bad_rows = _BadRows(settings.skip_bad_rows)
     problems, digest = [], hashlib.sha256()
     for origin, row, locate in source.entries:

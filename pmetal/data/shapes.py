@@ -9,6 +9,7 @@ from pmetal.data.columns import Layout, first_filled, layout_of, plain_name, unp
 from pmetal.data.conversation import Locate
 from pmetal.data.gold import (
     cell_text,
+    cleaned,
     final_answer,
     gold_letter,
     lettered,
@@ -26,6 +27,7 @@ class Recogniser:
     """Makes problems of rows, and notes which columns it took for what."""
 
     flags: ColumnFlags
+    verbatim: bool = False  # a raw prompt's first and last white space is part of it
     taken: dict[tuple[str, str], None] = field(default_factory=dict)  # (use, column), in order
 
     def problem(self, row: Row, origin: str, locate: Locate) -> Problem:
@@ -76,6 +78,7 @@ class Recogniser:
         if (text := cell_text(value)) == "":
             raise BadRow(f"the prompt, {column!r}, is empty")
         if text is not None:
+            text = cleaned(value) if self.verbatim and isinstance(value, str) else text
             extra = layout.input and cell_text(self._take(row, layout.input, "prompt's input"))
             prompt = f"{text}\n\n{extra}" if extra else text
         else:
