@@ -119,7 +119,7 @@ def attach(
             )
         bound, key = inputs**-0.5, mx.random.key(key_of(seed, path))
         layer.lora_a = mx.random.uniform(-bound, bound, layer.lora_a.shape, key=key)
-        if dtype == mx.bfloat16:  # float16 is too narrow for the gradients
+        if dtype == mx.bfloat16 and isinstance(layer, LoRA):  # float16's gradients would underflow
             layer.lora_a, layer.lora_b = layer.lora_a.astype(dtype), layer.lora_b.astype(dtype)
         adapted.append((path, layer))
     model.update_modules(tree_unflatten(adapted))
