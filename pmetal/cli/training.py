@@ -8,13 +8,17 @@ import click
 
 from pmetal.cli.options import print_json
 from pmetal.config.commands import GrpoSettings, TrainSettings
+from pmetal.errors import Interrupted
 from pmetal.reporting.text import inert
+from pmetal.training.stopping import Stopper
 
 
 def run_and_print(settings: GrpoSettings | TrainSettings, as_json: bool) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # libraries print, and stdout is the result's
-        from pmetal.training.run import run
-
+        with Stopper() as stopper:  # importing takes seconds, and a signal should end as any other
+            from pmetal.training.run import run
+        if stopper.reason:
+            raise Interrupted(f"{stopper.reason}. The run was still loading, and wrote nothing.")
         summary = run(settings)
     if summary["output"] is None:  # another rank speaks for the run
         return
@@ -42,7 +46,9 @@ def _preview(summary: dict[str, Any]) -> str:
 
 
 def _result(summary: dict[str, Any]) -> str:
-    reward, loss = summary["reward_mean"], summary["train_loss"] or 0
+    reward, loss = summary.get("reward_mean"), summary.get("train_loss")
+    if loss is None:
+        return "No step was taken."
     outcome = f"mean loss {loss:.3f}" if reward is None else f"mean reward {reward:.3f}"
     steps = f"{summary['steps']} step{'' if summary['steps'] == 1 else 's'}"
     return f"{steps} in {summary['wall_s']:.0f} s, {outcome}. The run is in {summary['output']}"

@@ -1,6 +1,8 @@
 """Where a run goes when it is not told: ./output/grpo, then grpo-2, grpo-3 and so on."""
 
+import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 CONFIG_FILE = "config.toml"
@@ -11,8 +13,10 @@ def newest_folder(command: str) -> Path:
     return _folder(command, max(_taken(command), default=1))
 
 
-def next_folder(command: str) -> Path:
-    return _folder(command, max(_taken(command), default=0) + 1)
+def free_folders(command: str) -> Iterator[Path]:
+    """Without end, since a run that starts at the same moment may win the first."""
+    first = max(_taken(command), default=0) + 1
+    return (_folder(command, number) for number in itertools.count(first))
 
 
 def _folder(command: str, number: int) -> Path:
@@ -20,6 +24,7 @@ def _folder(command: str, number: int) -> Path:
 
 
 def _taken(command: str) -> list[int]:
-    used = (path for path in _PARENT.glob(f"{command}*") if path.is_file() or any(path.iterdir()))
+    """A folder with only a lock is not: its run is in its preflight, or was killed in it."""
+    used = (p for p in _PARENT.glob(f"{command}*") if not p.is_dir() or any(p.glob("[!.]*")))
     names = (re.fullmatch(rf"{command}(?:-(\d+))?", path.name) for path in used)
     return [int(name[1] or 1) for name in names if name]

@@ -3,15 +3,19 @@
 import hashlib
 import json
 import logging
+import os
 import shutil
-from collections.abc import Iterator, Mapping
+import typing
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
+
 from pmetal.errors import InputError
 from pmetal.files import write_atomically
-from pmetal.models.tensors import Tensors, tensor_bytes, tensors_from
+from pmetal.models.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -27,66 +31,94 @@ class Checkpoint:
     state: Mapping[str, Any]  # JSON values
     tensors: Mapping[str, Tensors]  # one file each
 
-    def files(self) -> Iterator[tuple[str, bytes]]:
-        digests = {}
-        for name, tensors in self.tensors.items():
-            content = tensor_bytes(tensors)
-            digests[name] = _digest(content)
-            yield f"{name}.safetensors", content
-        digests["state"] = _digest(json.dumps(self.state).encode())
-        head = {"format_version": FORMAT_VERSION, "step": self.step, "sha256": digests}
-        yield _STATE, json.dumps({**head, "state": self.state}).encode()
-
-    @classmethod
-    def from_files(cls, files: Mapping[str, bytes]) -> "Checkpoint":
-        """Raises ValueError or KeyError for a damaged one."""
-        saved = json.loads(files[_STATE])
-        if saved["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"The checkpoint has format {saved['format_version']}, and this pmetal reads up to "
-                f"{FORMAT_VERSION}. Upgrade pmetal."
-            )
-        contents = {
-            name: files[f"{name}.safetensors"] for name in saved["sha256"].keys() - {"state"}
-        }
-        for name, content in {**contents, "state": json.dumps(saved["state"]).encode()}.items():
-            if _digest(content) != saved["sha256"][name]:
-                raise ValueError(f"its {name} has changed since it was written")
-        return cls(saved["step"], saved["state"], {n: tensors_from(c) for n, c in contents.items()})
-
 
 def save_checkpoint(run: Path, checkpoint: Checkpoint) -> None:
-    final = run / FOLDER / f"step-{checkpoint.step:06}"
-    partial = run / FOLDER / ".partial"
+    final, partial = _folder(run, checkpoint.step), run / FOLDER / ".partial"
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir(parents=True)
-        for name, content in checkpoint.files():
-            write_atomically(partial / name, content)
-        shutil.rmtree(final, ignore_errors=True)
+        digests = {}
+        for name, tensors in checkpoint.tensors.items():
+            write_tensors(partial / f"{name}.safetensors", tensors)
+            digests[name] = _file_digest(partial / f"{name}.safetensors")
+        _write_state(partial, checkpoint, digests)
+        # From this step on, any were found damaged, and their steps are being taken again.
+        for folder in _newest_first(run):
+            if _step(folder) >= checkpoint.step:
+                shutil.rmtree(folder)
         partial.rename(final)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    # Any that are later were found damaged, and belong to steps that are being taken again.
-    kept = [folder for folder in _newest_first(run) if _step(folder) <= checkpoint.step][:_KEPT]
-    for folder in set(_newest_first(run)) - set(kept):
+    for folder in _newest_first(run)[_KEPT:]:
         shutil.rmtree(folder)
 
 
+def amend_checkpoint(run: Path, checkpoint: Checkpoint) -> None:
+    """For a step whose tensors are saved already, and whose state an evaluation has changed."""
+    folder = _folder(run, checkpoint.step)
+    _write_state(folder, checkpoint, json.loads((folder / _STATE).read_bytes())["sha256"])
+
+
 def load_checkpoint(run: Path) -> Checkpoint | None:
-    """The newest that is whole. None if there is none at all."""
+    """The newest that is whole, with tensors that are read when used. None if there is none."""
     folders = _newest_first(run)
     for folder in folders:
         try:
-            return Checkpoint.from_files({p.name: p.read_bytes() for p in folder.iterdir()})
+            return _read(folder)
         except (OSError, ValueError, KeyError, TypeError) as error:
-            logger.warning("%s is damaged (%s), so an earlier one is tried.", folder, error)
+            logger.warning("%s is damaged, and is passed over: %s", folder, error)
     if folders:
         raise InputError(
-            f"Every checkpoint in {run / FOLDER} is damaged. Go on from the weights alone with "
-            f"--adapter {run} and another -o, or start again with --overwrite."
+            f"Every checkpoint in {run / FOLDER} is damaged. Give the run as --adapter (or, if "
+            "it trained every weight, as --model) with another -o, or start again with --overwrite."
         )
     return None
+
+
+def newest_step(run: Path) -> int:
+    return max(map(_step, _newest_first(run)), default=0)
+
+
+def write_tensors(path: Path, tensors: Tensors) -> None:
+    """Atomically, and with no copy in memory. Python does the writing, and so sees its errors."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            mx.save_safetensors(file, dict(sorted(tensors.items())), {"format": "mlx"})
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _write_state(folder: Path, checkpoint: Checkpoint, digests: Mapping[str, str]) -> None:
+    head = {"format_version": FORMAT_VERSION, "step": checkpoint.step}
+    sha256 = {**digests, "state": _state_digest(checkpoint.state)}
+    text = json.dumps({**head, "sha256": sha256, "state": checkpoint.state})
+    write_atomically(folder / _STATE, text + "\n")
+
+
+def _read(folder: Path) -> Checkpoint:
+    saved = json.loads((folder / _STATE).read_bytes())
+    if saved["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has format {saved['format_version']}, and this pmetal reads up to "
+            f"{FORMAT_VERSION}. Upgrade pmetal."
+        )
+    files = {name: folder / f"{name}.safetensors" for name in saved["sha256"] if name != "state"}
+    for name, file in files.items():
+        if _file_digest(file) != saved["sha256"][name]:
+            raise ValueError(f"{file.name} has changed since it was written")
+    is_whole = files.keys() >= {"weights", "m", "v"} and saved["step"] == _step(folder)
+    if not is_whole or _state_digest(saved["state"]) != saved["sha256"]["state"]:
+        raise ValueError(f"{_STATE} has changed since it was written")
+    tensors = {name: typing.cast(Tensors, mx.load(str(file))) for name, file in files.items()}
+    return Checkpoint(saved["step"], saved["state"], tensors)
+
+
+def _folder(run: Path, step: int) -> Path:
+    return run / FOLDER / f"step-{step:06}"
 
 
 def _newest_first(run: Path) -> list[Path]:
@@ -98,5 +130,10 @@ def _step(folder: Path) -> int:
     return int(folder.name.removeprefix("step-"))
 
 
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _state_digest(state: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(state).encode()).hexdigest()

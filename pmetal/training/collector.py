@@ -61,13 +61,23 @@ class Collector:
             groups = [ticket.scoring.result() for ticket in awaited.values() if ticket.scoring]
             if self.ranks.size > 1:
                 shares = self.ranks.gather([encode(scored) for scored in groups])
-                groups = [self.decode(plain) for share in shares for plain in share]
+                groups = [self._decode(plain) for share in shares for plain in share]
             for scored in groups:
                 awaited[scored.group.draw].scored = scored
         self.wait_s += time.perf_counter() - began
         return [ticket.scored for ticket in tickets if ticket.scored]
 
-    def decode(self, plain: Any) -> ScoredGroup:
+    def restore(self, plain: Any, step: int) -> Ticket:
+        """From a checkpoint. Scores that failed are asked for again: the reward may be mended."""
+        scored = self._decode(plain)
+        ticket = Ticket(scored.group.draw, step)
+        if not any(score.failures for score in scored.scores):
+            ticket.scored = scored
+        elif self.ranks.owns(ticket.draw.number):
+            ticket.scoring = self._scorer.submit(scored.group, step, self._total_steps)
+        return ticket
+
+    def _decode(self, plain: Any) -> ScoredGroup:
         scored = _SCORED.validate_python(plain)
         problem = self.source.problems[scored.group.draw.index]
         prompt = replace(scored.group.prompt, images=problem.images)

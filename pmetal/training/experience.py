@@ -71,14 +71,17 @@ class Experience:
 
     def snapshot(self) -> Callable[[], Any]:
         state, buffer = {"drawn": self._stream.drawn, "shortfall": self._shortfall}, [*self._buffer]
-        collect = self._collector.collect
-        return lambda: state | {"buffer": [list(map(encode, collect(one))) for one in buffer]}
+
+        def scored(tickets: list[Ticket]) -> Any:
+            groups = [encode(one) for one in self._collector.collect(tickets)]
+            return {"step": tickets[0].step, "groups": groups}
+
+        return lambda: state | {"buffer": [scored(tickets) for tickets in buffer]}
 
     def restore(self, state: Any) -> None:
         self._stream.drawn, self._shortfall = state["drawn"], state["shortfall"]
-        for groups in state["buffer"]:
-            scored = map(self._collector.decode, groups)
-            self._buffer.append([Ticket(one.group.draw, 0, scored=one) for one in scored])
+        for ahead in state["buffer"]:
+            self._buffer.append([self._collector.restore(g, ahead["step"]) for g in ahead["groups"]])
 
     def _collect(self, tickets: list[Ticket], step: int) -> tuple[list[ScoredGroup], int]:
         """The step's groups, and the rounds that DAPO took to replace the uninformative ones.

@@ -9,59 +9,42 @@ from pathlib import Path
 import filelock
 
 from pmetal.config.commands import TrainingSettings
-from pmetal.config.folders import CONFIG_FILE, newest_folder, next_folder
+from pmetal.config.folders import CONFIG_FILE, free_folders, newest_folder
 from pmetal.errors import InputError
 from pmetal.models import adapter
+from pmetal.reporting.logs import COMPLETIONS, METRICS
 from pmetal.training import checkpoint
 
 SUMMARY_FILE = "summary.json"
 BEST_FOLDER = "best"
-RESULT_FILES = (adapter.WEIGHTS_FILE, "model.safetensors")
+MODEL_FILE = "model.safetensors"
+RESULT_FILES = (adapter.WEIGHTS_FILE, MODEL_FILE)
+_LOCK_FILE = ".lock"
+# In the order of their removal: if that is cut short, what is left can still be resumed.
 _RUN_FILES = (
-    *(CONFIG_FILE, SUMMARY_FILE, "metrics.jsonl", "completions.jsonl", adapter.CONFIG_FILE),
-    *(*RESULT_FILES, checkpoint.FOLDER, BEST_FOLDER),
+    *(SUMMARY_FILE, *RESULT_FILES, adapter.CONFIG_FILE, BEST_FOLDER),
+    *(checkpoint.FOLDER, METRICS, COMPLETIONS, CONFIG_FILE),
 )
 
 
-def choose_folder(settings: TrainingSettings) -> Path:
-    """Checks that the run may go there, and writes nothing."""
-    reuses = settings.resume or settings.overwrite
-    folder = settings.output or (newest_folder if reuses else next_folder)(settings.command)
-    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-        raise InputError(f"{existing} is not a folder that can be written to. Choose another -o.")
-    if not reuses:
-        _refuse_a_run(folder)
-    for flag, start in (("--model", Path(settings.model)), ("--adapter", settings.adapter)):
-        if start and start.resolve() in (folder.resolve(), folder.resolve() / BEST_FOLDER):
-            raise InputError(f"The run would replace its own {flag}, {start}. Choose another -o.")
-    return folder
-
-
 @contextlib.contextmanager
-def hold(folder: Path, settings: TrainingSettings) -> Iterator[None]:
-    """The system lets go of the lock however the process ends."""
-    is_new = not folder.exists()
-    lock = filelock.FileLock(folder / ".lock")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(
-            f"Another run is using {folder}. Wait for it to end, or choose another -o."
-        ) from None
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder}: {error.strerror}. Choose another -o."
-        ) from None
-    try:
-        if not (settings.resume or settings.overwrite):
-            _refuse_a_run(folder)  # one may have come and gone since the folder was chosen
-        yield
-    finally:
-        if is_new and not _run_files(folder):
-            shutil.rmtree(folder, ignore_errors=True)
-        lock.release()
+def claim(settings: TrainingSettings) -> Iterator[Path]:
+    """The run's folder, locked. One that was made for a run that never began is removed again."""
+    reuses = settings.resume or settings.overwrite
+    named = settings.output or (newest_folder(settings.command) if reuses else None)
+    for folder in [named] if named else free_folders(settings.command):
+        _check(folder, settings)
+        with contextlib.nullcontext(True) if settings.dry_run else _hold(folder) as is_held:
+            found = [] if reuses else _run_files(folder)
+            if is_held and not found:
+                yield folder
+                return
+    if not is_held:
+        raise InputError(f"Another run is using {folder}. Wait for it, or choose another -o.")
+    raise InputError(
+        f"{folder} already holds a run ({found[0].name}). Add --resume to go on with it, "
+        "--overwrite to replace it, or choose another -o."
+    )
 
 
 def clear(folder: Path) -> None:
@@ -73,12 +56,54 @@ def clear(folder: Path) -> None:
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
-def _refuse_a_run(folder: Path) -> None:
-    if found := _run_files(folder):
-        raise InputError(
-            f"{folder} already holds a run ({found[0].name}). Add --resume to go on with it, "
-            "--overwrite to replace it, or choose another -o."
-        )
+def sweep(folder: Path) -> None:
+    """Removes the halves of files that a killed run left, which can be gigabytes."""
+    shutil.rmtree(folder / checkpoint.FOLDER / ".partial", ignore_errors=True)
+    for place in (folder, folder / BEST_FOLDER):
+        for name in _RUN_FILES:
+            for path in place.glob(f".{name}.*partial"):
+                path.unlink()
+
+
+def _check(folder: Path, settings: TrainingSettings) -> None:
+    existing = next(path for path in _upwards(folder) if os.path.lexists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise InputError(f"{existing} is not a folder that can be written to. Choose another -o.")
+    for flag, start in (("--model", Path(settings.model)), ("--adapter", settings.adapter)):
+        if start and os.path.realpath(start) in map(
+            os.path.realpath, (folder, folder / BEST_FOLDER)
+        ):
+            raise InputError(f"The run would replace its own {flag}, {start}. Choose another -o.")
+    if os.path.lexists(folder / "config.json") and not os.path.lexists(folder / CONFIG_FILE):
+        raise InputError(f"{folder} has a config.json that no run wrote. Choose another -o.")
+
+
+@contextlib.contextmanager
+def _hold(folder: Path) -> Iterator[bool]:
+    """False if another run has it. The system lets go of the lock however the process ends."""
+    made = [path for path in _upwards(folder) if not os.path.lexists(path)]
+    lock = filelock.FileLock(folder / _LOCK_FILE)
+    try:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            made = []
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise InputError(f"Cannot write to {folder}: {reason}. Choose another -o.") from None
+        yield lock.is_locked
+    finally:
+        if lock.is_locked and not _run_files(folder):
+            (folder / _LOCK_FILE).unlink(missing_ok=True)
+        lock.release()
+        for path in made:
+            with contextlib.suppress(OSError, ValueError):  # only an empty one goes
+                path.rmdir()
+
+
+def _upwards(folder: Path) -> list[Path]:
+    return [folder, *folder.absolute().parents]
 
 
 def _run_files(folder: Path) -> list[Path]:

@@ -1,7 +1,8 @@
 """Writes down each finished step, and can save the last of them at any later moment."""
 
+import contextlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from pmetal.files import write_atomically
 from pmetal.models.tensors import Tensors
 from pmetal.records import Metrics
 from pmetal.reporting.reporter import Reporter
-from pmetal.training.checkpoint import Checkpoint, save_checkpoint
+from pmetal.training.checkpoint import Checkpoint, amend_checkpoint, save_checkpoint
 from pmetal.training.folder import BEST_FOLDER, SUMMARY_FILE
 from pmetal.training.lesson import Lesson, Teacher
 from pmetal.training.optimiser import Optimiser
@@ -36,7 +37,7 @@ class Desk:
     folder: Path
     reporter: Reporter
     write_result: Callable[[Path, Tensors], None]
-    identity: Mapping[str, Any]  # what a resumed run must share with this one
+    constants: Mapping[str, Any]  # the part of a checkpoint's state that no step changes
     reference: Tensors | None  # the starting adapter
 
 
@@ -49,10 +50,9 @@ class Journal:
         progress: Progress,
         checkpoint_every: int,
     ) -> None:
-        self.progress = progress
+        self.progress = self.saved = progress
         self._desk, self._teacher, self._optimiser = desk, teacher, optimiser
         self._every = checkpoint_every
-        self._saved = progress if progress.step else None
         self._snapshot = optimiser.state, teacher.snapshot()
 
     @property
@@ -89,47 +89,68 @@ class Journal:
         score = next(
             (s for n in ("accuracy", "reward") if (s := metrics[f"eval/{n}"]) is not None), None
         )
-        best = self.progress.best_score
-        is_best = score is not None and (best is None or score > best)
-        if self._desk:
-            self._desk.reporter.eval(self.step, metrics)
-            if is_best:
-                self._desk.write_result(self._desk.folder / BEST_FOLDER, self._snapshot[0].weights)
-        self.progress = replace(self.progress, evaluated_step=self.step)
-        if is_best:
-            self.progress = replace(self.progress, best_step=self.step, best_score=score)
+        progress = replace(self.progress, evaluated_step=self.step)
+        if score is not None and (progress.best_score is None or score > progress.best_score):
+            progress = replace(progress, best_step=self.step, best_score=score)
+        if desk := self._desk:
+            if progress.best_step == self.step:
+                with writing(desk.folder):
+                    desk.write_result(desk.folder / BEST_FOLDER, self._snapshot[0].weights)
+            desk.reporter.eval(self.step, metrics)
+        self.progress = progress
 
     def checkpoint_if_due(self) -> None:
-        if self.step % self._every == 0:
+        """Also with each new best, so that after a resume `best/` is the step that is named."""
+        is_due = self.step % self._every == 0
+        if is_due or self.step in (self.progress.best_step, self.saved.step):
             self.save()
 
     def save(self) -> None:
         """The last finished step. All ranks call it: scores that are on their way are gathered."""
+        if not self.step or self.saved == self.progress:
+            return
         optimiser, teacher_state = self._snapshot
         teacher = teacher_state()
         if desk := self._desk:
             desk.reporter.sync()
-            if self._saved != self.progress:
-                state = {"progress": asdict(self.progress), "updates": optimiser.updates}
-                state |= {"teacher": teacher, **desk.identity}
-                tensors = {"weights": optimiser.weights, "m": optimiser.m, "v": optimiser.v}
-                tensors |= {"reference": desk.reference} if desk.reference else {}
-                save_checkpoint(desk.folder, Checkpoint(self.step, state, tensors))
-            desk.write_result(desk.folder, optimiser.weights)
-        self._saved = self.progress
+            state = {"progress": asdict(self.progress), "updates": optimiser.updates}
+            state |= {**desk.constants, "teacher": teacher}
+            tensors = {"weights": optimiser.weights, "m": optimiser.m, "v": optimiser.v}
+            tensors |= {"reference": desk.reference} if desk.reference else {}
+            write = amend_checkpoint if self.saved.step == self.step else save_checkpoint
+            with writing(desk.folder):
+                write(desk.folder, Checkpoint(self.step, state, tensors))
+        self.saved = self.progress
+        self._write_result()
+
+    def finish(self) -> None:
+        """A run that was killed between its checkpoint and its result gets the result here."""
+        if self.saved == self.progress:
+            self._write_result()
+        self.save()
 
     def summarise(self, summary: Mapping[str, Any]) -> None:
-        if self._desk:
-            write_atomically(self._desk.folder / SUMMARY_FILE, json.dumps(summary, indent=2) + "\n")
+        if desk := self._desk:
+            with writing(desk.folder):
+                write_atomically(desk.folder / SUMMARY_FILE, json.dumps(summary, indent=2) + "\n")
 
     def end(self, summary: Mapping[str, Any]) -> None:
         if self._desk:
             self._desk.reporter.end(summary)
         self.summarise(summary)
 
+    def _write_result(self) -> None:
+        if (desk := self._desk) and self.step:
+            with writing(desk.folder):
+                desk.write_result(desk.folder, self._snapshot[0].weights)
 
-def disk_failure(error: OSError) -> RunError:
-    return RunError(
-        f"Cannot write {error.filename or 'the run'}: {error.strerror}. The last checkpoint is "
-        "whole. Make room, and add --resume."
-    )
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write to {folder}: {error.strerror or error}. Make room, or mend the "
+            "permissions."
+        ) from None

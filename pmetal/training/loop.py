@@ -22,7 +22,7 @@ class Loop:
     max_length: int
 
     def run(self, total_steps: int) -> None:
-        self._evaluate(self.journal.step)
+        self._close(self.journal.step)
         for step in range(self.journal.step + 1, total_steps + 1):
             self._stop_together()
             began = time.perf_counter()
@@ -38,15 +38,15 @@ class Loop:
             metrics["memory/peak_gb"] = device.peak_bytes() / 1e9
 
             self.journal.record(lesson, metrics)
-            self._evaluate(step)
-            self.journal.checkpoint_if_due()
+            self._close(step)
 
-    def _evaluate(self, step: int) -> None:
+    def _close(self, step: int) -> None:
         if self.evaluator and self.evaluator.is_due(step) and not self.journal.is_evaluated:
             with self.stopper.interruptible():
                 self.journal.activity("evaluating")
                 metrics = self.evaluator.measure(step)
             self.journal.record_evaluation(metrics)
+        self.journal.checkpoint_if_due()
 
     def _stop_together(self) -> None:
         if reasons := [r for r in self.updater.ranks.gather(self.stopper.poll()) if r]:

@@ -1,24 +1,30 @@
 """The machines of one run. With one machine, every exchange returns what it was given."""
 
 import json
-import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
 
+from pmetal.errors import InputError, Interrupted, PmetalError, RunError
 from pmetal.models.tensors import Tensors
+from pmetal.training.link import Exchange, Kind, RankLost, connect
 
 T = TypeVar("T")
 
+_BUCKET = 2**24  # numbers that are copied at once, which bounds the memory that a sum takes
+_ERRORS = {kind.exit_status: kind for kind in (InputError, RunError, Interrupted)}
+
 
 class Ranks:
+    """All ranks make the same exchanges, in the same order."""
+
     def __init__(self) -> None:
-        launched = any(name in os.environ for name in ("MLX_RANK", "OMPI_COMM_WORLD_RANK"))
-        self._group = mx.distributed.init(strict=True) if launched else None
-        self.rank = self._group.rank() if self._group else 0
-        self.size = self._group.size() if self._group else 1
+        self._link = connect()
+        self.rank = self._link.rank if self._link else 0
+        self.size = self._link.size if self._link else 1
+        self._parted: PmetalError | None = None  # why they are no longer in step
 
     def owns(self, number: int) -> bool:
         return number % self.size == self.rank
@@ -29,25 +35,83 @@ class Ranks:
         return items[start:end]
 
     def sum(self, tensors: Tensors) -> Tensors:
+        """Of float32 tensors."""
         if self.size == 1:
             return tensors
-        flat = mx.concatenate([x.flatten() for x in tensors.values()])
-        total = mx.distributed.all_sum(flat, stream=mx.cpu)
-        parts = mx.split(total, np.cumsum([x.size for x in tensors.values()])[:-1].tolist())
-        return {
-            n: part.reshape(x.shape) for (n, x), part in zip(tensors.items(), parts, strict=True)
-        }
+        mx.eval(tensors)
+        totals = {}
+        for names in _buckets(tensors):
+            flat = np.concatenate([np.asarray(tensors[name]).ravel() for name in names])
+            self._exchange(Kind.SUM, flat)
+            parts = np.split(flat, np.cumsum([tensors[name].size for name in names])[:-1])
+            for name, part in zip(names, parts, strict=True):
+                totals[name] = mx.array(part.reshape(tensors[name].shape))
+        return {name: totals[name] for name in tensors}
+
+    def send_out(self, tensors: Tensors) -> Tensors:
+        """The first rank's, on every rank."""
+        shapes = self.gather({name: x.shape for name, x in tensors.items()})[0]
+        if self.rank:
+            tensors = {name: mx.zeros(shape) for name, shape in shapes.items()}
+        return self.sum({name: x.astype(mx.float32) for name, x in tensors.items()})
 
     def gather(self, value: Any) -> list[Any]:
         """Each rank's JSON value."""
         if self.size == 1:
             return [value]
-        return [json.loads(part) for part in self.gather_bytes(json.dumps(value).encode())]
+        return [json.loads(part) for part in self._exchange(Kind.GATHER, _encode(value)).parts]
 
-    def gather_bytes(self, content: bytes) -> list[bytes]:
-        if self.size == 1:
-            return [content]
-        sizes = np.array(mx.distributed.all_gather(mx.array([len(content)]), stream=mx.cpu))
-        padded = mx.array(np.frombuffer(content.ljust(max(1, sizes.max())), np.uint8))
-        rows = np.array(mx.distributed.all_gather(padded[None], stream=mx.cpu))
-        return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
+    def is_lost(self) -> bool:
+        return bool(self._link and self._link.loss())
+
+    def fail(self, error: BaseException) -> BaseException:
+        """Has the others raise this at their next exchange. Returns what to report here.
+
+        If all ranks fail alike they are still in step, and can gather a last checkpoint.
+        """
+        if self._link is None or self._parted:
+            return error
+        text = str(error) if isinstance(error, PmetalError) else repr(error)
+        report = _encode([getattr(error, "exit_status", RunError.exit_status), text])
+        try:
+            exchange = self._link.exchange(Kind.FAIL, report)
+        except RankLost as lost:
+            return lost
+        if set(exchange.kinds) != {Kind.FAIL} or len(set(exchange.parts)) > 1:
+            self._parted = _first_failure(exchange)
+        return error
+
+    def _exchange(self, kind: Kind, data: np.ndarray) -> Exchange:
+        assert self._link
+        if self._parted is None:
+            exchange = self._link.exchange(kind, data)
+            if set(exchange.kinds) == {kind} and exchange.parts:
+                return exchange
+            self._parted = _first_failure(exchange)
+        raise self._parted
+
+
+def _first_failure(exchange: Exchange) -> PmetalError:
+    if Kind.FAIL in exchange.kinds:
+        rank = exchange.kinds.index(Kind.FAIL)
+        status, text = json.loads(exchange.parts[rank])
+        return _ERRORS[status](f"Rank {rank}: {text}")
+    if Kind.LEAVE in exchange.kinds:
+        return RunError(f"Rank {exchange.kinds.index(Kind.LEAVE)} has ended before the others.")
+    return RunError("The ranks are out of step. Start the same command on each.")
+
+
+def _encode(value: Any) -> np.ndarray:
+    return np.frombuffer(json.dumps(value, separators=(",", ":")).encode(), np.uint8)
+
+
+def _buckets(tensors: Tensors) -> Iterator[list[str]]:
+    names, size = [], 0
+    for name in sorted(tensors):
+        names.append(name)
+        size += tensors[name].size
+        if size >= _BUCKET:
+            yield names
+            names, size = [], 0
+    if names:
+        yield names

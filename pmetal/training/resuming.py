@@ -1,71 +1,87 @@
 """Finding the checkpoint to go on from, and checking that it belongs to this run."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from pmetal.config.resolve import flag
+from pmetal.config.commands import InputSettings
+from pmetal.config.resolve import flag, to_plain
 from pmetal.errors import InputError
+from pmetal.models.adapter import Adapter
 from pmetal.training.checkpoint import Checkpoint, load_checkpoint
 from pmetal.training.folder import RESULT_FILES
-from pmetal.training.journal import Progress
 from pmetal.training.optimiser import OptimiserState
 from pmetal.training.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
-# Settings that give the saved tensors their meaning.
-_FIXED = ("train_mode", "lora_r", "lora_alpha", "lora_targets", "seed", "vlm")
-_FREE = {"model", "dataset", "adapter", "max_steps", "epochs", "checkpoint_every"}
+_REMEDY = "or start a new run with another -o."
+# The saved tensors and stream mean nothing under other values. As for the algorithm, `config.toml`
+# spells out its parts, which would silently override another preset's.
+_FIXED = {"train_mode", "lora_r", "lora_alpha", "lora_targets", "seed", "vlm", "algorithm"}
+_UNREMARKABLE = {"model", "dataset", "adapter", "max_steps", "epochs", "checkpoint_every"}
 
 
-def find_checkpoint(folder: Path) -> Checkpoint | None:
-    if checkpoint := load_checkpoint(folder):
-        return checkpoint
-    if any((folder / name).exists() for name in RESULT_FILES):
-        raise InputError(
-            f"{folder} has trained weights but no checkpoint. Go on from them with "
-            f"--adapter {folder} and another -o, or start again with --overwrite."
-        )
-    logger.info("%s has no checkpoint yet, so the run starts from its first step.", folder)
-    return None
-
-
-def send_out(checkpoint: Checkpoint | None, ranks: Ranks) -> Checkpoint | None:
+def find_checkpoint(folder: Path | None, ranks: Ranks) -> Checkpoint | None:
     """The first rank's, on every rank."""
+    found = _newest_whole(folder) if folder else None
     if ranks.size == 1:
-        return checkpoint
-    own = dict(checkpoint.files()) if checkpoint else {}
-    files = {name: ranks.gather_bytes(own.get(name, b""))[0] for name in ranks.gather([*own])[0]}
-    return Checkpoint.from_files(files) if files else None
+        return found
+    if not (head := ranks.gather(found and [found.step, found.state, [*found.tensors]])[0]):
+        return None
+    step, state, files = head
+    tensors = {name: ranks.send_out(found.tensors[name] if found else {}) for name in files}
+    return Checkpoint(step, state, tensors)
 
 
-def check_same_run(checkpoint: Checkpoint, identity: Mapping[str, Any]) -> None:
-    """`identity` has the command, the fingerprints of the model and dataset, and the settings."""
-    then, now = checkpoint.state["settings"], identity["settings"]
-    remedy = "or start a new run with another -o."
-    if (command := checkpoint.state["command"]) != identity["command"]:
-        raise InputError(f"That is a run of `pmetal {command}`. Resume it with that, {remedy}")
-    for part in ("model", "dataset"):
-        if checkpoint.state[part] != identity[part]:
-            raise InputError(
-                f"The {part} has changed since the checkpoint, which was trained on "
-                f"{then.get(part) or then.get('task_url')} as it was then. Restore that, {remedy}"
-            )
-    for name in sorted((then.keys() & now.keys() | set(_FIXED)) - _FREE):
-        if (old := then.get(name)) != (new := now.get(name)):
-            if name in _FIXED:
-                raise InputError(f"{flag(name)} was {old} and is now {new}. Set it back, {remedy}")
-            logger.warning("%s was %s, and from here on is %s.", flag(name), old, new)
+def check_settings(checkpoint: Checkpoint, command: str, settings: InputSettings) -> None:
+    if (earlier := checkpoint.state["command"]) != command:
+        raise InputError(f"That is a run of `pmetal {earlier}`. Resume it with that, {_REMEDY}")
+    if settings.adapter and "reference" not in checkpoint.tensors:
+        raise InputError(f"The run did not start from an --adapter. Drop it, {_REMEDY}")
+    then, now = checkpoint.state["settings"], to_plain(settings)
+    fields = type(settings).model_fields
+    # A setting that was not saved was unset, or is newer than the checkpoint.
+    changes = [
+        (name, old, new)
+        for name in sorted(fields.keys() & (then.keys() | now.keys()) - _UNREMARKABLE)
+        if (old := then.get(name, fields[name].default)) != (new := now.get(name))
+    ]
+    for name, old, new in changes:
+        if name in _FIXED:
+            raise InputError(f"{flag(name)} was {old} and is now {new}. Set it back, {_REMEDY}")
+    for name, old, new in changes:
+        logger.warning("%s was %s, and from here on is %s.", flag(name), old, new)
 
 
-def saved_progress(checkpoint: Checkpoint) -> Progress:
-    progress = Progress(**checkpoint.state["progress"])
-    return progress if progress.step else replace(progress, evaluated_step=None)  # logs restart
+def check_content(checkpoint: Checkpoint, part: str, fingerprint: str) -> None:
+    """`part` is the model or the dataset. Either may have moved."""
+    if checkpoint.state[part] != fingerprint:
+        then = checkpoint.state["settings"]
+        raise InputError(
+            f"The {part} has changed since the checkpoint, which was trained on "
+            f"{then.get(part) or then.get('task_url')} as it was then. Restore that, {_REMEDY}"
+        )
 
 
 def saved_optimiser(checkpoint: Checkpoint) -> OptimiserState:
     weights, m, v = (checkpoint.tensors[name] for name in ("weights", "m", "v"))
     return OptimiserState(weights, m, v, checkpoint.state["updates"])
+
+
+def saved_start(checkpoint: Checkpoint) -> Adapter | None:
+    """The adapter that the run started from, whatever has become of its folder."""
+    weights = checkpoint.tensors.get("reference")
+    return Adapter(weights, checkpoint.state["lora_scale"]) if weights else None
+
+
+def _newest_whole(folder: Path) -> Checkpoint | None:
+    if checkpoint := load_checkpoint(folder):
+        logger.info("Resuming %s after step %d.", folder, checkpoint.step)
+        return checkpoint
+    if any((folder / name).exists() for name in RESULT_FILES):
+        raise InputError(
+            f"{folder} has trained weights but no checkpoint. Give it as --adapter (or, if it "
+            "trained every weight, as --model) with another -o, or start again with --overwrite."
+        )
+    logger.info("%s has no checkpoint yet, so the run starts from its first step.", folder)
+    return None

@@ -8,14 +8,15 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Self
 
 from pmetal.errors import Interrupted
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
 TIMEOUT = "--timeout"
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_WAKE = signal.SIGALRM  # from the watching thread to the main one, even in a system call
 
 
 class StopRequested(BaseException):
@@ -23,51 +24,91 @@ class StopRequested(BaseException):
 
 
 class Stopper:
-    def __init__(self, timeout: float | None, at_once: bool) -> None:
-        """Without `at_once`, a stop waits for `poll`: ranks have to leave a step together."""
+    def __init__(
+        self,
+        timeout: float | None = None,
+        at_once: bool = True,
+        is_lost: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Without `at_once` a stop waits for `poll`, as ranks have to leave a step together.
+
+        Once one of them `is_lost`, there is nothing to wait for.
+        """
         self.reason: str | None = None
-        self._deadline = time.monotonic() + timeout if timeout else None
-        self._at_once, self._armed = at_once, False
+        self._began, self._timeout = time.monotonic(), timeout
+        self._at_once, self._is_lost = at_once, is_lost
+        self._armed = False
         self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in _SIGNALS if self._deadline else _SIGNALS[:-1]:
+            for number in (*_SIGNALS, _WAKE):
                 if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                    self._undo.callback(signal.signal, number, signal.signal(number, self._handle))
-            if self._deadline:
-                signal.setitimer(signal.ITIMER_REAL, max(1e-3, self._deadline - time.monotonic()))
-                self._undo.callback(signal.setitimer, signal.ITIMER_REAL, 0)
-        if sys.platform == "darwin" and shutil.which("caffeinate"):  # holds off idle sleep
-            awake = subprocess.Popen(["caffeinate", "-i", "-w", str(os.getpid())])
-            self._undo.enter_context(awake)
-            self._undo.callback(awake.terminate)
+                    earlier = signal.signal(number, self._handle)
+                    self._undo.callback(signal.signal, number, earlier or signal.SIG_DFL)
+            over = threading.Event()
+            watcher = threading.Thread(target=self._watch, args=(over,), name="stop", daemon=True)
+            watcher.start()
+            self._undo.callback(watcher.join)
+            self._undo.callback(over.set)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._undo.close()
 
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._began
+
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
         """Marks work that can be thrown away."""
-        self._armed = self._at_once
         try:
-            if self._armed and self.poll():
-                raise StopRequested
+            self._armed = True
+            self._raise_if_due()
             yield
+        except Exception:
+            if not self._armed:  # an import in C turns whatever interrupts it into its own error
+                raise StopRequested from None
+            raise
         finally:
             self._armed = False
 
     def poll(self) -> str | None:
-        if self._deadline and time.monotonic() >= self._deadline:
+        if self._timeout and self.elapsed >= self._timeout:
             self.reason = self.reason or TIMEOUT
         return self.reason
+
+    def _is_due(self) -> bool:
+        return self._armed and (self._is_lost() or (self._at_once and self.poll() is not None))
+
+    def _raise_if_due(self) -> None:
+        if self._is_due():
+            self._armed = False
+            raise StopRequested
+
+    def _watch(self, over: threading.Event) -> None:
+        while not over.wait(0.1):
+            if self._is_due():
+                signal.pthread_kill(threading.main_thread().ident or 0, _WAKE)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and self.reason == "SIGINT":
             os._exit(Interrupted.exit_status)
-        if self.reason is None or number == signal.SIGINT:
-            self.reason = TIMEOUT if number == signal.SIGALRM else signal.Signals(number).name
-        if self._armed:
-            self._armed = False
-            raise StopRequested
+        if number == signal.SIGINT or (number != _WAKE and self.reason is None):
+            self.reason = signal.Signals(number).name
+        self._raise_if_due()
+
+
+@contextlib.contextmanager
+def awake() -> Iterator[None]:
+    """Holds off a Mac's idle sleep. `-w` ends that with this process, however it ends."""
+    if sys.platform != "darwin" or not shutil.which("caffeinate"):
+        yield
+        return
+    command = ["caffeinate", "-i", "-w", str(os.getpid())]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0) as caffeinate:
+        try:
+            yield
+        finally:
+            caffeinate.terminate()

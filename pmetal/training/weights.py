@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shutil
 from pathlib import Path
 
 from mlx.utils import tree_flatten
@@ -13,7 +12,9 @@ from pmetal.files import write_atomically
 from pmetal.models import hub
 from pmetal.models.adapter import Adapter, write_adapter
 from pmetal.models.policy import Policy
-from pmetal.models.tensors import Tensors, tensor_bytes
+from pmetal.models.tensors import Tensors
+from pmetal.training.checkpoint import write_tensors
+from pmetal.training.folder import MODEL_FILE, SUMMARY_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ def make_trainable(policy: Policy, settings: TrainingSettings, start: Adapter | 
     policy.network.switches.dropout = settings.lora_dropout
 
 
-def write_result(folder: Path, policy: Policy, weights: Tensors, name: str, source: Path) -> None:
+def write_result(policy: Policy, name: str, source: Path, folder: Path, weights: Tensors) -> None:
     """An adapter, or else a whole model like the one in `source`."""
     if policy.lora_scale is not None:
         write_adapter(folder, Adapter(weights, policy.lora_scale), name, len(policy.network.blocks))
@@ -45,11 +46,11 @@ def write_result(folder: Path, policy: Policy, weights: Tensors, name: str, sour
     folder.mkdir(parents=True, exist_ok=True)
     # In float32: rounding to bfloat16 would drop most of what small steps have learned.
     frozen = dict(tree_flatten(policy.model.parameters()))
-    write_atomically(folder / "model.safetensors", tensor_bytes(frozen | weights))
-    skipped = {"summary.json", "model.safetensors.index.json"}
+    write_tensors(folder / MODEL_FILE, frozen | weights)
+    skipped = {SUMMARY_FILE, "config.json", "model.safetensors.index.json"}
     for file in source.iterdir():
         if file.suffix in _BESIDE_WEIGHTS and file.name not in skipped and file.is_file():
-            shutil.copyfile(file, folder / file.name)
+            write_atomically(folder / file.name, file.read_bytes())
     config = hub.read_config(source)
     config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
     write_atomically(folder / "config.json", json.dumps(config, indent=2))

@@ -1,0 +1,112 @@
+"""Loads the model, restores the checkpoint and opens the logs: all that the loop is made of."""
+
+import contextlib
+import functools
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import tomli_w
+
+from pmetal import __version__
+from pmetal.config.folders import CONFIG_FILE
+from pmetal.config.resolve import to_plain
+from pmetal.files import write_atomically
+from pmetal.models.adapter_import import read_adapter
+from pmetal.models.policy import Policy
+from pmetal.ops import dispatch
+from pmetal.reporting.reporter import Reporter, RunFacts
+from pmetal.training import agreement, resuming
+from pmetal.training.checkpoint import Checkpoint
+from pmetal.training.folder import clear, sweep
+from pmetal.training.job import Job
+from pmetal.training.journal import Desk, Journal, Progress, writing
+from pmetal.training.loop import Loop
+from pmetal.training.optimiser import Optimiser, OptimiserState
+from pmetal.training.stopping import Stopper
+from pmetal.training.update import Updater
+from pmetal.training.weights import make_trainable, write_result
+
+
+def assemble(
+    job: Job, checkpoint: Checkpoint | None, stopper: Stopper, stack: contextlib.ExitStack
+) -> Loop:
+    settings, course, plan, ranks = job.settings, job.course, job.plan, job.ranks
+    with stopper.interruptible():
+        model = course.model.fingerprint()
+        if checkpoint:
+            resuming.check_content(checkpoint, "model", model)
+        agreement.check_same(ranks, {"the model's files": model})
+
+        policy = _load_policy(job, checkpoint)
+        start = policy.reference if policy.lora_scale else None
+        optimiser = Optimiser(_first_state(policy, checkpoint), settings, job.total_steps)
+        teacher, evaluator = course.begin(policy, plan, ranks, job.total_steps)
+        if checkpoint:
+            teacher.restore(checkpoint.state["teacher"])
+        if ranks.size > 1:
+            held_out = evaluator and agreement.digest_of_rows(evaluator.source.problems)
+            adapter = start and agreement.digest_of_tensors(start)
+            agreement.check_same(ranks, {"--eval-dataset": held_out, "--adapter": adapter})
+
+    config = to_plain(course.model.settings)
+    constants = {
+        "command": settings.command,
+        "model": model,
+        "dataset": course.dataset.fingerprint,
+        "settings": config,
+        "lora_scale": policy.lora_scale,
+        "budget_bytes": ranks.gather(plan.budget_bytes),
+    }
+    progress = Progress(**checkpoint.state["progress"]) if checkpoint else Progress()
+    desk = None
+    if job.folder:
+        reporter = stack.enter_context(_open_folder(job, job.folder, config, progress.step))
+        reporter.start({**job.facts(), "kernels": dispatch.choices(), "version": __version__})
+        writer = functools.partial(write_result, policy, config["model"], course.model.folder)
+        desk = Desk(job.folder, reporter, writer, constants, start)
+    updater = Updater(
+        *(policy, optimiser, course.algorithm, ranks),
+        *(course.temperature, plan.pass_tokens, plan.recompute, settings.seed),
+    )
+    journal = Journal(desk, teacher, optimiser, progress, settings.checkpoint_every)
+    return Loop(teacher, updater, evaluator, journal, stopper, settings.max_completion_length)
+
+
+def _load_policy(job: Job, checkpoint: Checkpoint | None) -> Policy:
+    """As it was before the first step, which is the reference."""
+    settings = job.settings
+    job.plan.enforce()
+    dispatch.settle()
+    policy = job.course.model.load(quantise=settings.train_mode == "qlora")
+    if checkpoint:
+        start = resuming.saved_start(checkpoint)
+    else:
+        start = read_adapter(settings.adapter, policy.model) if settings.adapter else None
+    make_trainable(policy, settings, start)
+    if start or (settings.train_mode == "full" and job.course.algorithm.beta):
+        policy.reference = policy.weights
+        mx.eval(policy.reference)
+    return policy
+
+
+def _first_state(policy: Policy, checkpoint: Checkpoint | None) -> OptimiserState:
+    if checkpoint:
+        state = resuming.saved_optimiser(checkpoint)
+        mx.eval(state.weights, state.m, state.v)
+    else:
+        state = OptimiserState.fresh(policy.weights)
+    policy.set_weights(state.weights)
+    mx.reset_peak_memory()
+    return state
+
+
+def _open_folder(job: Job, folder: Path, config: dict[str, Any], step: int) -> Reporter:
+    """Only now, when nothing more can be refused, is an earlier run touched."""
+    with writing(folder):
+        if job.settings.overwrite:
+            clear(folder)
+        sweep(folder)
+        write_atomically(folder / CONFIG_FILE, tomli_w.dumps(config))
+    facts = RunFacts(job.course.method, job.total_steps, step, config)
+    return Reporter(folder, job.settings, facts)

@@ -1,0 +1,125 @@
+"""A training command that has passed its preflight. Nothing is loaded or written yet."""
+
+import contextlib
+import logging
+import math
+import statistics
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pmetal.config.commands import GrpoSettings, TrainingSettings, TrainSettings
+from pmetal.errors import InputError
+from pmetal.models.adapter import write_adapter
+from pmetal.models.adapter_import import read_adapter
+from pmetal.ops import device, dispatch
+from pmetal.reporting.reporter import check_metrics_path, check_trackers
+from pmetal.training import agreement, resuming
+from pmetal.training.checkpoint import Checkpoint
+from pmetal.training.course import Course, Imitation, Reinforcement
+from pmetal.training.plan import Plan, plan_memory
+from pmetal.training.preflight import spread
+from pmetal.training.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+Summary = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: TrainingSettings
+    ranks: Ranks
+    folder: Path | None  # only the first rank has one
+    course: Course
+    plan: Plan
+
+    @property
+    def total_steps(self) -> int:
+        draws = len(self.course.dataset.problems) * self.settings.epochs
+        return self.settings.max_steps or math.ceil(draws / self.settings.prompts_per_step)
+
+    def facts(self) -> Summary:
+        dataset = self.course.dataset
+        return {
+            "method": self.course.method,
+            "model": self.settings.model,
+            "dataset": dataset.name,
+            "problems": len(dataset.problems),
+            "skipped_rows": dataset.skipped,
+            "output": str(self.folder) if self.folder else None,
+            "device": device.name(),
+            "ranks": self.ranks.size,
+            "memory_plan": self.plan.facts(),
+        }
+
+    def preview(self) -> Summary:
+        dataset, chat = self.course.dataset, self.course.model.chat
+        lengths = chat.lengths(spread(dataset.problems))
+        return {
+            "ok": True,
+            "dry_run": True,
+            **self.facts(),
+            "columns": dataset.columns,
+            "prompt": chat.render(dataset.problems[0]).text,
+            "prompt_tokens": {
+                "median": statistics.median(lengths),
+                "max": self.course.work.prompt_tokens,
+            },
+            "steps": self.total_steps,
+        }
+
+
+def prepare(
+    settings: GrpoSettings | TrainSettings,
+    ranks: Ranks,
+    folder: Path | None,
+    stack: contextlib.ExitStack,
+) -> tuple[Job, Checkpoint | None]:
+    """The preflight, cheapest checks first. `stack` closes the rewards' workers."""
+    agreement.check_same_settings(ranks, settings)
+    if folder:
+        check_trackers(settings)
+        check_metrics_path(settings)
+    if settings.require_fused_logp:
+        dispatch.require_fused_logp()
+    checkpoint = resuming.find_checkpoint(folder, ranks) if settings.resume else None
+    if settings.adapter and not checkpoint:
+        read_adapter(settings.adapter)  # to refuse a bad one now
+    course: Course = (
+        Reinforcement(settings, stack)
+        if isinstance(settings, GrpoSettings)
+        else Imitation(settings, stack)
+    )
+    if checkpoint:
+        resuming.check_settings(checkpoint, settings.command, course.model.settings)
+        resuming.check_content(checkpoint, "dataset", course.dataset.fingerprint)
+        plan = _resumed_plan(settings, course, ranks, checkpoint)
+    else:
+        plan = plan_memory(course.model.folder, settings, course.work)
+    agreement.check_same(ranks, {"the dataset's content": course.dataset.fingerprint})
+    job = Job(settings, ranks, folder, course, plan)
+    if checkpoint and checkpoint.step >= job.total_steps:
+        logger.info("The run has taken its steps. For more, add --max-steps with a larger number.")
+    return job, checkpoint
+
+
+def _resumed_plan(
+    settings: TrainingSettings, course: Course, ranks: Ranks, checkpoint: Checkpoint
+) -> Plan:
+    """The checkpoint's, if it fits: a default budget follows free memory, and plans round apart."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if start := resuming.saved_start(checkpoint):  # plans read a folder, which may be gone
+            write_adapter(Path(scratch), start, settings.model, blocks=0)
+            settings = settings.model_copy(update={"adapter": Path(scratch)})
+        plan = plan_memory(course.model.folder, settings, course.work)
+        budgets = checkpoint.state["budget_bytes"]
+        if settings.max_memory or len(budgets) != ranks.size:
+            return plan
+        as_before = settings.model_copy(update={"max_memory": (budgets[ranks.rank] + 0.5) / 1e9})
+        with contextlib.suppress(InputError):  # the settings have outgrown that budget
+            earlier = plan_memory(course.model.folder, as_before, course.work)
+            if earlier.peak_bytes <= plan.budget_bytes:
+                return earlier
+    return plan
