@@ -1,0 +1,38 @@
+# Each target sets up what it needs, in this folder. Works with the make and Python of a new Mac.
+UV := $(shell command -v uv 2>/dev/null || echo .tools/bin/uv)
+BIN := .venv/bin
+READY := .venv/.ready
+# One BLAS thread a worker: threads that spin while they wait for a core are many times slower.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4
+
+.PHONY: setup demo demo-vlm test test-slow lint
+
+setup: $(READY)
+
+demo: $(READY)
+	$(BIN)/pmetal grpo --config examples/demo.toml $(ARGS)
+
+demo-vlm: $(READY)
+	$(BIN)/pmetal grpo --config examples/demo-vlm.toml $(ARGS)
+
+test: $(READY)
+	$(PYTEST) $(ARGS)
+
+test-slow: $(READY)
+	$(PYTEST) -m slow $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# uv downloads a Python if the machine has none that is new enough.
+$(READY): pyproject.toml constraints.txt | $(UV)
+	test -x $(BIN)/python || $(UV) venv --python '>=3.11,<3.14' .venv
+	$(UV) pip install --quiet --python $(BIN)/python -c constraints.txt -e '.[dev]'
+	touch $@
+
+.tools/bin/uv:
+	python3 -m venv .tools
+	.tools/bin/pip install --quiet uv
