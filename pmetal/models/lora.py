@@ -53,7 +53,10 @@ class LoRA(nn.Module):
         y = self.linear(x)
         if not self.switches.enabled:
             return y
-        return mx.addmm(y, self._dropped(x) @ self.lora_a, self.lora_b, self.scale).astype(y.dtype)
+        # As matrices: with a batch axis, addmm's gradient holds [tokens, rank, outputs].
+        low = self._dropped(x).flatten(0, -2) @ self.lora_a
+        adapted = mx.addmm(y.flatten(0, -2), low, self.lora_b, self.scale)
+        return adapted.reshape(y.shape).astype(y.dtype)
 
     def _dropped(self, x: mx.array) -> mx.array:
         keys, rate = self.switches.token_keys, self.switches.dropout
