@@ -1,7 +1,6 @@
 """Writes the files that derive from the settings. Run `python -m docs.generate` after a change."""
 
 import collections.abc
-import inspect
 import re
 import subprocess
 import sys
@@ -59,35 +58,38 @@ StrPath = str | PathLike[str]
 
 
 def flags_page() -> str:
-    """A section that an earlier command has too is linked to, and not repeated."""
-    parts, first_in = [_FLAGS], {}
+    """A flag that an earlier command has too is linked to, and not described again."""
+    parts, first_in, context = [_FLAGS], {}, click.Context(main)
     for name in COMMANDS:
-        context = click.Context(main)
         command = main.get_command(context, name)
         arguments = [p.make_metavar(context) for p in command.params if type(p) is click.Argument]
-        parts.append(f"## {' '.join(['pmetal', name, *arguments])}\n")
-        parts.append(_cell(inspect.cleandoc(command.help)) + "\n")
-        sections = command.sections() if isinstance(command, SectionedCommand) else {}
+        parts.append(f"## pmetal {name}\n")
+        usage = f" Usage: `pmetal {name} {' '.join(arguments)}`" if arguments else ""
+        parts.append(f"{_cell(command.help)}{usage}\n")
+        is_sectioned = isinstance(command, SectionedCommand)
+        sections = command.sections() if is_sectioned else {"": command.params}
         shared, tables = collections.defaultdict(list), []
-        for title, parameters in (sections or {"Options": command.params}).items():
-            table = _table(parameters, context)
-            if (earlier := first_in.setdefault(table, name)) != name:
-                shared[earlier].append(title)
-            else:
-                tables.append(f"### {title}\n\n{table}" if sections else table)
-        for earlier, titles in shared.items():
-            parts.append(f"As for [`{earlier}`](#pmetal-{earlier}): {', '.join(titles)}.\n")
+        for title, parameters in sections.items():
+            rows = []
+            for option in (p for p in parameters if isinstance(p, click.Option)):
+                if (earlier := first_in.setdefault(row := _row(option, context), name)) == name:
+                    rows.append(row)
+                else:
+                    shared[earlier].append(f"`{max(option.opts, key=lambda o: o[1] == '-')}`")
+            if rows:
+                tables += [f"### {title}\n"] if title else []
+                tables.append("| Flag | Default | Meaning |\n|---|---|---|\n" + "".join(rows))
+        for earlier, flags in shared.items():
+            parts.append(f"As for [`{earlier}`](#pmetal-{earlier}): {', '.join(flags)}.\n")
         parts += tables
     return "\n".join(parts)
 
 
-def _table(parameters: list[click.Parameter], context: click.Context) -> str:
-    rows = ["| Flag | Default | Meaning |", "|---|---|---|"]
-    for usage, text in filter(None, (p.get_help_record(context) for p in parameters)):
-        meaning, default = re.fullmatch(r"(.*?)(?:  \[default: (.*)\])?", text, re.DOTALL).groups()
-        usage = usage.replace("|", r"\|")
-        rows.append(f"| `{usage}` | {f'`{default}`' if default else ''} | {_cell(meaning)} |")
-    return "\n".join(rows) + "\n"
+def _row(option: click.Option, context: click.Context) -> str:
+    usage, text = option.get_help_record(context)
+    meaning, default = re.fullmatch(r"(.*?)(?:  \[default: (.*)\])?", text, re.DOTALL).groups()
+    usage = usage.replace("|", r"\|")
+    return f"| `{usage}` | {f'`{default}`' if default else ''} | {_cell(meaning)} |\n"
 
 
 def _cell(text: str) -> str:

@@ -65,8 +65,11 @@ class GrpoKeywords(_Training, total=False):
     task_url: str | None
     task_env: str | None
     task_seeds: str
+    task_eval_seeds: str | None
     max_turns: int
     max_concurrent_rollouts: int
+    task_timeout: float
+    task_retries: int
     callback_host: str
     callback_url: str | None
     async_rewards: bool

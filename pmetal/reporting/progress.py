@@ -18,9 +18,9 @@ def counting(label: str, total: int, unit: str) -> Iterator[Callable[[int], None
     """Gives the function to call with the number that have just been finished."""
     console = Console(stderr=True, force_jupyter=False)
     if console.is_interactive:
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn(), unit)
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         # Each refresh takes the GIL from the decoding loop.
-        with Progress(*columns, console=console, refresh_per_second=1) as bar:
+        with Progress(*columns, unit, console=console, refresh_per_second=1) as bar:
             task = bar.add_task(label, total=total)
             yield lambda finished: bar.advance(task, finished)
         return

@@ -99,6 +99,20 @@ def test_a_full_run_is_evaluated_alone(rows, tmp_path):
     assert result["model"] == str(tmp_path) and "adapter" not in result
 
 
+def test_a_vision_run_is_evaluated_with_its_pictures(tmp_path, sampled):
+    tiny_vision = pytest.importorskip("tests.tiny_vision")
+    for n in range(2):
+        (tmp_path / f"{n}.png").write_bytes(tiny_vision.picture((60, 60), n))
+    flags = ("-d", write_rows(tmp_path / "rows.jsonl", [SUMS[0] | {"image": "0.png"}]), *SHORT)
+    model = ("-m", tiny_vision.checkpoint(), "--vlm", "--system-prompt", "")
+    invoke("train", *model, *flags, "-o", tmp_path / "run")
+    invoke("eval", "--adapter", tmp_path / "run", *flags)
+    write_rows(tmp_path / "rows.jsonl", [SUMS[0] | {"image": "1.png"}])
+    invoke("eval", *model, *flags)
+    (one,), _, (other,) = sampled
+    assert one.prompt.ids == other.prompt.ids and one.completions != other.completions
+
+
 def test_temperature_zero_samples_once_whatever_the_seed(rows, run, sampled):
     flags = ("eval", "--adapter", run, "-d", rows, "--temperature", 0, *SHORT)
     result = result_of(*flags)
@@ -169,7 +183,16 @@ def test_the_best_adapter_outlives_worse_steps(rows, run, tmp_path):
 def test_evaluation_leaves_the_trained_adapter_as_it_would_be(rows, run, tmp_path, extra):
     held_out = write_rows(tmp_path / "held.jsonl", [{"problem": "2+2", "solution": "4"}])
     flags = ("grpo", "-m", tiny.checkpoint("llama"), "--adapter", run, "-d", rows, *SHORT, *extra)
-    flags += ("--system-prompt", "", "--temperature", 1.2, "--max-steps", 3, "--learning-rate", 1e-3)
+    flags += (
+        "--system-prompt",
+        "",
+        "--temperature",
+        1.2,
+        "--max-steps",
+        3,
+        "--learning-rate",
+        1e-3,
+    )
     invoke(*flags, "-o", tmp_path / "plain")
     result = invoke(
         *flags, "-o", tmp_path / "watched", "--eval-dataset", held_out, "--eval-every", 1
