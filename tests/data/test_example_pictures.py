@@ -1,0 +1,32 @@
+import runpy
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from pmetal.data.images import read_image
+
+FOLDER = Path(__file__).parents[2] / "datasets"
+NAMES = ("vlm_reasoning.jsonl", "vlm_reasoning_test.jsonl")
+
+
+def test_the_committed_pictures_are_the_generators_and_each_is_its_own(load, tmp_path):
+    runpy.run_path(str(FOLDER / "generate_pictures.py"))["write"](tmp_path)
+    assert all((tmp_path / name).read_bytes() == (FOLDER / name).read_bytes() for name in NAMES)
+    ours, theirs = (
+        [read_image(p.images[0]).tobytes() for name in NAMES for p in load(folder / name).problems]
+        for folder in (tmp_path, FOLDER)
+    )
+    assert ours == theirs
+    assert len(set(ours)) == 72
+
+
+def test_the_answer_is_the_colour_that_reaches_highest_and_all_are_as_common(load):
+    colours = runpy.run_path(str(FOLDER / "generate_pictures.py"))["COLOURS"]
+    for name in NAMES:
+        problems = load(FOLDER / name).problems
+        assert set(Counter(problem.gold for problem in problems).values()) == {len(problems) / 4}
+        for problem in problems:
+            pixels = np.asarray(read_image(problem.images[0])).reshape(-1, 3)
+            highest = pixels[(pixels < 255).any(1).argmax()]
+            assert f"#{highest.tobytes().hex()}" == colours[problem.gold]
