@@ -14,7 +14,7 @@ from pmetal import blas
 
 log = logging.getLogger(__name__)
 
-_CACHE_SHARE = 8  # freed buffers may keep one part in this many of the budget
+CACHE_SHARE = 8  # freed buffers may keep one part in this many of the budget
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 # By controller (none in version 2): the files with the limit and the usage, and the line of
@@ -57,7 +57,7 @@ def blas_gflops() -> float:
 
 def prepare(budget_bytes: int) -> None:
     """Caps MLX's cache of freed buffers, which otherwise grows until the machine stalls."""
-    mx.set_cache_limit(budget_bytes // _CACHE_SHARE)
+    mx.set_cache_limit(budget_bytes // CACHE_SHARE)
     if on_gpu():
         mx.set_wired_limit(working_set_bytes())  # or macOS pages the weights out between passes
     elif blas.load() == blas.REFERENCE:

@@ -1,0 +1,169 @@
+"""Trains a small random model under the memory plan, and measures what each run really took."""
+
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import click
+import psutil
+
+TOLERANCE = 0.25
+MOST_GROWTH = 0.02
+
+# Qwen3-0.6B's proportions at a quarter of its width, with fewer blocks and a smaller vocabulary.
+SHAPE = {
+    "num_hidden_layers": 8,
+    "hidden_size": 256,
+    "intermediate_size": 768,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "vocab_size": 16384,
+    "tie_word_embeddings": True,
+}
+# Prompt tokens, group size, completion tokens, and further settings.
+CASES: list[tuple[int, int, int, dict[str, Any]]] = [
+    (64, 4, 64, {}),
+    (64, 16, 64, {}),
+    (64, 4, 256, {}),
+    (512, 8, 64, {}),
+    (64, 16, 64, {"max_memory": 0.5}),
+    (64, 4, 256, {"max_memory": 0.5}),
+    (512, 8, 64, {"max_memory": 0.45}),
+    (64, 2, 640, {"max_memory": 0.45}),
+    (64, 16, 64, {"gradient_checkpointing": "on", "lora_dropout": 0.1}),
+    (64, 4, 64, {"train_mode": "full", "max_steps": 2}),
+    (32, 4, 32, {"train_mode": "full", "max_steps": 2, "updates_per_step": 2, "beta": 0.01}),
+    (32, 4, 32, {"train_mode": "qlora"}),
+]
+
+
+@click.command()
+@click.option("--only", type=int, multiple=True, help="A case's number; repeatable.")
+@click.option("--grid/--no-grid", default=True, help="Compare peaks with the plan.")
+@click.option("--steps", default=500, show_default=True, help="Of the long run; 0 for none.")
+@click.option("--child", hidden=True)
+def main(only: tuple[int, ...], grid: bool, steps: int, child: str | None) -> None:
+    """Exits 1 if a peak is over its budget or 25% from its plan, or if memory grows."""
+    if child:
+        print(json.dumps(_train(json.loads(child))))
+        return
+    from tests.tiny import checkpoint
+
+    passed = True
+    with tempfile.TemporaryDirectory() as scratch:
+        if grid:
+            passed &= _grid(checkpoint("qwen3", **SHAPE), Path(scratch), only)
+        if steps:
+            passed &= _long_run(checkpoint("qwen3"), Path(scratch), steps)
+    sys.exit(not passed)
+
+
+def _grid(model: Path, scratch: Path, only: tuple[int, ...]) -> bool:
+    print("| | Prompt + group x length | Flags | Rows | Pass | Plan, MB | Resident | Arrays |")
+    print("|---|---|---|---|---|---|---|---|")
+    passed = True
+    for number, (prompt, group, length, flags) in enumerate(CASES, start=1):
+        if only and number not in only:
+            continue
+        result = _measure(model, scratch, prompt, group, length, {"max_steps": 1, **flags})
+        plan = result["plan"]
+        planned = plan["peak_gb"] * 1e9
+        arrays = planned - (plan["process_gb"] + plan["buffer_cache_gb"]) * 1e9
+        ratios = result["resident"] / planned, result["arrays"] / arrays
+        passed &= result["resident"] <= plan["budget_gb"] * 1e9
+        passed &= all(abs(ratio - 1) <= TOLERANCE for ratio in ratios)
+        spelled = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in flags.items())
+        print(
+            f"| {number} | {prompt} + {group} x {length} | {f'`{spelled}`' if flags else ''} "
+            f"| {plan['rollout_rows']} | {plan['micro_batch_tokens']}"
+            f"{', checkpointed' * plan['gradient_checkpointing']} | {planned / 1e6:.0f} "
+            f"| {result['resident'] / 1e6:.0f} ({ratios[0]:.2f}) "
+            f"| {result['arrays'] / 1e6:.0f} ({ratios[1]:.2f}) |",
+            flush=True,
+        )
+    return passed
+
+
+def _long_run(model: Path, scratch: Path, steps: int) -> bool:
+    flags = {"max_steps": steps, "prompts_per_step": 2, "beta": 0.01}
+    trace = _measure(model, scratch, 32, 4, 8, flags)["trace"]
+    fifth = len(trace) // 5
+    print(f"\n| Median over {steps} steps, MB | Second fifth | Last fifth |\n|---|---|---|")
+    passed = True
+    for name, series in zip(("MLX's arrays", "Resident"), zip(*trace, strict=True), strict=True):
+        early, late = map(statistics.median, (series[fifth : 2 * fifth], series[-fifth:]))
+        print(f"| {name} | {early / 1e6:.2f} | {late / 1e6:.2f} |")
+        passed &= late <= early * (1 + MOST_GROWTH)
+    return passed
+
+
+def _measure(
+    model: Path, scratch: Path, prompt: int, group: int, length: int, flags: dict[str, Any]
+) -> dict[str, Any]:
+    """In a fresh process. A random model seldom stops, so completions are as long as allowed."""
+    rows = scratch / "rows.jsonl"
+    lines = (json.dumps({"prompt": f"{n:02} ".ljust(prompt, "x")}) for n in range(16))
+    rows.write_text("\n".join(lines))
+    settings = {
+        "model": str(model),
+        "dataset": str(rows),
+        "output": str(scratch / "run"),
+        "overwrite": True,
+        "chat_template": "none",
+        "system_prompt": "",
+        "prompts_per_step": 1,
+        "num_generations": group,
+        "max_completion_length": length,
+        "reward": ["benchmarks.memory:checksum"],
+    }
+    command = [sys.executable, "-m", "benchmarks.memory", "--child", json.dumps(settings | flags)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise click.ClickException(done.stderr)
+    return json.loads(done.stdout)
+
+
+def checksum(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """A reward that never ties, so that every completion is trained on."""
+    return [zlib.crc32(repr(ids).encode()) / 2**32 for ids in completion_ids]
+
+
+def _train(given: dict[str, Any]) -> dict[str, Any]:
+    from unittest.mock import patch
+
+    from pmetal.config.commands import GrpoSettings
+    from pmetal.training.journal import Journal
+    from pmetal.training.run import run
+
+    # isort: split
+    import mlx.core as mx
+
+    trace, record, process = [], Journal.record, psutil.Process()
+
+    def watched(*arguments: Any) -> None:
+        record(*arguments)
+        trace.append((mx.get_active_memory(), process.memory_info().rss))
+
+    with patch.object(Journal, "record", watched):
+        summary = run(GrpoSettings(**given))
+    peaks = {"resident": peak_resident(), "arrays": mx.get_peak_memory()}
+    return {"plan": summary["memory_plan"], "trace": trace, **peaks}
+
+
+def peak_resident() -> int:
+    """On Linux `ru_maxrss` starts from the parent's figure, and this one does not."""
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) * 1024
+
+
+if __name__ == "__main__":
+    main()

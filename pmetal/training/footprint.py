@@ -1,0 +1,183 @@
+"""The bytes that each phase of a run holds. `benchmarks/memory.py` checks the factors.
+
+MLX allocates as it queues work, up to a hundred operations ahead of the device. So a phase holds
+several copies of its largest temporary array, though it never needs more than two or three.
+"""
+
+import functools
+import io
+import math
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from pmetal.models.head import CHUNK_ROWS
+from pmetal.models.network import causal_attention
+from pmetal.rollout.scheduler import Budget
+from pmetal.training.sizes import Block, Sizes
+
+_FUSED_QUERIES = 1024  # allowed for the tile of scores that a fused backward pass works on
+_LOGIT_COPIES = 10
+
+
+@dataclass(frozen=True)
+class Work:
+    """The largest that a command's work can be."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    group_size: int
+    groups: int  # sampled together
+
+
+@dataclass(frozen=True)
+class Learning:
+    """The cost of an update."""
+
+    model: Sizes
+    work: Work
+    trained: int  # parameters
+    rank: int  # 0 when all weights are trained
+    has_dropout: bool
+    updates: int  # in a step
+
+    def state(self) -> int:
+        """Master weights, Adam's two moments and an adapter. Float32 is its own master copy."""
+        master = 4 if self.model.width == 2 else 0
+        return (8 + master + (self.model.width if self.rank else 0)) * self.trained
+
+    def snapshot(self) -> int:
+        """The journal holds the last step's state until this step's last update is made."""
+        return 12 * self.trained if self.updates > 1 else 0
+
+    def optimiser(self) -> int:
+        """The gradient, a new state beside the old one, and Adam's terms for some tensors."""
+        largest = 0 if self.rank else self.model.largest_tensor
+        return 16 * self.trained + 4 * (self.trained // 2 + 2 * largest)
+
+    def training_pass(self, tokens: int, recompute: bool) -> int:
+        model, work = self.model, self.work
+        kept = [self._kept(block, tokens) for block in model.blocks]
+        working = 0.8 * max(kept) + 2 * self._scores(tokens, is_kept=False)
+        if not recompute:
+            stored = sum(kept)
+        elif model.is_plain:  # it recomputes a whole sequence at a time
+            one = min(tokens, work.prompt_tokens + work.completion_tokens)
+            stored = sum(self._kept(block, one) for block in model.blocks)
+        else:
+            stored = len(kept) * tokens * model.hidden * model.width
+            working += max(kept)
+        gradients = 8 * self.trained  # the sum so far, and this pass's
+        return int(gradients + stored + self._head(tokens) + max(working, self._chunks(tokens)))
+
+    def _kept(self, block: Block, tokens: int) -> float:
+        """What a block's forward pass leaves for its backward pass."""
+        model, prompt = self.model, self.work.prompt_tokens
+        rows, padded = self._rows(tokens)
+        positions = tokens + (rows - 1) * prompt if model.is_plain else tokens
+        # The gated MLP keeps five arrays of its inner size, and GELU's own graph five more.
+        numbers = (3.75 if model.has_gelu else 2) * block.outputs
+        numbers += max(0, block.inputs - 5 * model.hidden)
+        each = numbers * model.width + 8 * self.rank * block.linears
+        if self.rank and model.widens_adapter:
+            each += 3 * block.inputs
+        if self.rank and self.has_dropout:
+            each += (model.width + 1) * block.inputs  # what is left of the input, and its mask
+        if block.state:  # mlx-lm trains the recurrence a token at a time
+            return positions * each + 2.25 * 4 * block.state * (prompt + padded)
+        prompts = rows * prompt * block.kv * model.width  # each row attends to a copy
+        return positions * each + prompts + self._scores(tokens, is_kept=True)
+
+    def _scores(self, tokens: int, is_kept: bool) -> int:
+        model, prompt, own = self.model, self.work.prompt_tokens, self.work.completion_tokens
+        rows, padded = self._rows(tokens)
+        if _fuses_attention(model, own, prompt + own):
+            count = 0 if is_kept else min(prompt + padded, rows * _FUSED_QUERIES) * (prompt + own)
+        elif model.is_plain:
+            count = (rows * prompt + padded) * (prompt + own)
+        else:
+            count = prompt**2 + padded * (prompt + own)
+        return count * model.heads * model.width
+
+    def _rows(self, tokens: int) -> tuple[int, int]:
+        """The most completions in a pass, and the most positions that they are padded to."""
+        work = self.work
+        own = tokens - work.prompt_tokens
+        whole = max(own, work.group_size * work.completion_tokens)
+        return work.group_size, min(whole, max(own, 2 * own - work.completion_tokens))
+
+    def _head(self, tokens: int) -> int:
+        model = self.model
+        if model.is_plain:  # whole logits: the model's, the wanted ones, and their gradients
+            return 4 * 4 * tokens * model.vocab
+        copies = (model.width == 2 and not model.is_quantised) + (0 if self.rank else 2)
+        return 4 * model.hidden * (3 * tokens + copies * model.vocab)
+
+    def _chunks(self, tokens: int) -> float:
+        rows = min(tokens, self.work.groups * self.work.group_size * self.work.completion_tokens)
+        return 4 * self.model.vocab * min(_LOGIT_COPIES * CHUNK_ROWS, 5 * rows)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The cost of a rollout."""
+
+    models: tuple[Sizes, ...]  # the policy, and then any draft model
+    work: Work
+    kv_bits: int | None
+    positions: int  # of a row in one pass: 1, and its drafted tokens
+    is_truncated: bool  # by top-k or top-p, which sort the logits
+
+    def token_bytes(self) -> float:
+        return sum(model.kv_bytes(self.kv_bits) for model in self.models)
+
+    def row_bytes(self) -> float:
+        policy, work = self.models[0], self.work
+        logits = 4 * policy.vocab * (8 if self.is_truncated else 4)
+        scores = 3 * 4 * policy.heads * (work.prompt_tokens + work.completion_tokens)
+        each = self.positions * (logits + scores + _activations(policy))
+        each += 3 * 4 * sum(block.state for block in policy.blocks)  # its prompt's, old and new
+        if policy.is_plain:  # a row has its own copy of the prompt, and grows 256 at a time
+            each += (work.prompt_tokens + 256) * policy.kv_bytes()
+        return each
+
+    def storage(self, rows: int) -> float:
+        """As the scheduler counts it. Rows that wait their turn straddle one more prompt."""
+        work = self.work
+        prompts = min(rows, work.groups, math.ceil(rows / work.group_size) + 1)
+        tokens = prompts * work.prompt_tokens + rows * work.completion_tokens
+        return tokens * self.token_bytes() + rows * self.row_bytes()
+
+    def rollout(self, rows: int) -> int:
+        policy, prompt = self.models[0], self.work.prompt_tokens
+        chunk = min(Budget.prefill_tokens, prompt * min(rows, self.work.groups))
+        prefill = chunk * _activations(policy) + (prompt + chunk) * policy.kv_bytes()
+        if not _fuses_attention(policy, min(chunk, prompt), prompt):
+            prefill += 3 * chunk * prompt * policy.heads * policy.width
+        if policy.is_plain:
+            prefill += 3 * chunk * policy.vocab * policy.width
+        layers = max(1, sum(block.kv > 0 for block in policy.blocks))
+        growing = self.storage(rows) * min(0.5, 4 / layers)  # layers that are being copied
+        return int(self.storage(rows) + max(prefill, growing))
+
+
+def _activations(model: Sizes) -> int:
+    """Of one position, where nothing is kept for a backward pass."""
+    return max(4 * 4 * block.outputs for block in model.blocks)
+
+
+def _fuses_attention(model: Sizes, queries: int, keys: int) -> bool:
+    """Otherwise MLX computes all scores. Past a window the mask is an array, which is not fused."""
+    is_causal = not model.is_plain and keys <= (model.window or keys)
+    return is_causal and has_fused_backward(queries, keys, model.head_size, model.width)
+
+
+@functools.cache
+def has_fused_backward(queries: int, keys: int, head_size: int, width: int) -> bool:
+    """It depends on the device, the shapes and MLX's version, so a lazy graph is asked."""
+    dtype = mx.bfloat16 if width == 2 else mx.float32
+    kv = mx.zeros((1, 1, keys | 1, head_size), dtype)  # odd, since real lengths are not aligned
+    attention = mx.grad(lambda q: causal_attention(q, kv, kv, 1.0, None).sum())
+    graph = io.StringIO()
+    mx.export_to_dot(graph, attention(mx.zeros((1, 2, queries | 1, head_size), dtype)))
+    return "ScaledDotProductAttentionVJP" in graph.getvalue()

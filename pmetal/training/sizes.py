@@ -1,0 +1,202 @@
+"""A model's sizes, from its config.json alone: mlx-lm builds it lazily, allocating nothing."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+from mlx_lm.models.switch_layers import SwitchLinear
+from mlx_lm.utils import _get_classes, load_config, load_model
+
+from pmetal.config.sections import ModelSettings
+from pmetal.errors import InputError
+from pmetal.models.loading import QLORA
+from pmetal.models.lora import target_layers
+from pmetal.models.network import Network
+from pmetal.ops import device
+
+Config = dict[str, Any]
+
+_BITS_OF_METHOD = {"mxfp4": 4, "mxfp8": 8, "modelopt": 4, "compressed-tensors": 4}
+
+
+@dataclass(frozen=True)
+class Block:
+    """In numbers for one token."""
+
+    inputs: int  # that its linear layers read
+    outputs: int  # that they write
+    linears: int
+    kv: int  # 0 in a recurrent block
+    state: int  # float32, for a row of any length; 0 in an attention block
+
+
+@dataclass(frozen=True)
+class Sizes:
+    width: int  # bytes of a float, in the type that will run
+    hidden: int
+    vocab: int
+    heads: int
+    head_size: int
+    window: int | None
+    blocks: tuple[Block, ...]
+    parameters: int
+    largest_tensor: int  # parameters
+    weight_bytes: int
+    lora_parameters: int  # for each unit of rank
+    is_quantised: bool
+    is_plain: bool  # takes the plain route
+    has_gelu: bool
+    widens_adapter: bool  # it is float32 in a narrower model, and reads a copy of its input
+
+    @classmethod
+    def read(cls, folder: Path, settings: ModelSettings, quantise: bool = False) -> "Sizes":
+        config = load_config(folder)
+        sees = getattr(settings, "vlm", False)
+        model = _build(folder, config, settings, sees)
+        text = getattr(model, "language_model", model)
+        shape = _text_config(config) | vars(getattr(text, "args", text))
+        family = config["model_type"]
+        if config.get("tie_word_embeddings", shape.get("tie_word_embeddings")):
+            text.pop("lm_head", None)  # some families build one, and drop it as they load
+
+        modules = dict(model.named_modules())
+        vocab, hidden = max(
+            (m.weight.shape for m in modules.values() if isinstance(m, nn.Embedding)),
+            default=(shape.get("vocab_size", 0), shape.get("hidden_size", 0)),
+        )
+        heads = _first(shape, "num_attention_heads", "n_head", "n_heads") or max(1, hidden // 64)
+        head_size = _first(shape, "head_dim") or hidden // heads
+        kv = 2 * (_first(shape, "num_key_value_heads") or heads) * head_size
+        experts = _first(shape, "num_experts_per_tok", "moe_top_k", "top_k_experts") or 2
+        dtype = _dtype(config, settings.dtype)
+        width = 2 if "16" in dtype else 4
+        has_experts = any(isinstance(module, SwitchLinear) for module in modules.values())
+        scheme = _quantisation(config) or (QLORA if quantise else {})
+        tensors = {name: x.size for name, x in dict(tree_flatten(model.parameters())).items()}
+        packed = {f"{path}.weight": _packed(path, m, scheme, width) for path, m in modules.items()}
+        adapted = target_layers(model, model.layers, getattr(settings, "lora_targets", None))
+        activation = str(shape.get("hidden_act") or shape.get("activation_function"))
+        return cls(
+            *(width, hidden, vocab, heads, head_size),
+            window=_first(shape, "sliding_window") if shape.get("use_sliding_window", 1) else None,
+            blocks=tuple(_block(block, kv, experts) for block in model.layers),
+            parameters=sum(tensors.values()),
+            largest_tensor=max(tensors.values()),
+            weight_bytes=int(sum(n * (packed.get(name) or width) for name, n in tensors.items())),
+            lora_parameters=sum(_lora_parameters(modules[path].weight) for path in adapted),
+            is_quantised=bool(scheme),
+            is_plain=not sees and (family not in Network.FAMILIES or "model_file" in config),
+            has_gelu=family.startswith("gemma") or "gelu" in activation,
+            widens_adapter=dtype == "float16" or (width == 2 and has_experts),
+        )
+
+    def kv_bytes(self, bits: int | None = None) -> float:
+        """For one position. Each group of quantised numbers has a scale and a bias."""
+        group = 64 if self.head_size % 64 == 0 else 32
+        each = bits / 8 + 2 * self.width / group if bits and not self.is_plain else self.width
+        return sum(block.kv for block in self.blocks) * each
+
+
+@dataclass(frozen=True)
+class Tower:
+    """A vision encoder with its projector. It is frozen, and reads one image at a time."""
+
+    weight_bytes: int
+    pass_bytes: int
+
+    @classmethod
+    def read(cls, folder: Path, text: Sizes, image_size: int) -> "Tower":
+        config = load_config(folder)
+        if not (shape := config.get("vision_config")):
+            return cls(0, 0)  # loading refuses a text model
+        hidden = _first(shape, "embed_dim", "hidden_size") or 1152
+        inner = _first(shape, "intermediate_size") or int(hidden * shape.get("mlp_ratio", 4))
+        depth = _first(shape, "depth", "num_hidden_layers") or 12
+        heads = _first(shape, "num_heads", "num_attention_heads") or 16
+        matrices = 3 if shape.get("hidden_act") == "silu" else 2
+        merged = hidden * (_first(shape, "spatial_merge_size") or 1) ** 2
+        projector = merged * (merged + text.hidden * config.get("scale_factor", 1) ** 2)
+        projectors = 1 + len(shape.get("deepstack_visual_indexes") or ())
+        parameters = depth * hidden * (4 * hidden + matrices * inner) + projectors * projector
+        side = (_first(shape, "image_size") or image_size) // (_first(shape, "patch_size") or 14)
+        numbers = side**2 * (16 * hidden + 6 * inner + 3 * heads * side**2)
+        return cls(parameters * text.width, numbers * text.width)
+
+
+def _build(folder: Path, config: Config, settings: ModelSettings, sees: bool) -> nn.Module:
+    try:
+        if "model_file" in config:
+            trust = settings.trust_remote_code
+            return load_model(folder, lazy=True, strict=False, trust_remote_code=trust)[0]
+        try:
+            model, arguments = _get_classes(config)
+        except ValueError:
+            if not (sees and "text_config" in config):
+                raise
+            config = {"model_type": "llama"} | config["text_config"]  # the part that mlx-lm knows
+            model, arguments = _get_classes(config)
+        return model(arguments.from_dict(config))
+    except (ValueError, TypeError, KeyError, ZeroDivisionError) as error:
+        remedy = "Add --vlm, or choose" if "vision_config" in config and not sees else "Choose"
+        raise InputError(
+            f"mlx-lm cannot load {settings.model}: {str(error).strip().splitlines()[0]} "
+            f"{remedy} a causal language model that it supports."
+        ) from None
+
+
+def _text_config(config: Config) -> Config:
+    return config | (config.get("text_config") or {})
+
+
+def _first(shape: Config, *names: str) -> int | None:
+    return next((shape[name] for name in names if isinstance(shape.get(name), int)), None)
+
+
+def _dtype(config: Config, asked: str) -> str:
+    if asked != "auto":
+        return asked
+    shapes = (config, _text_config(config)) if device.on_gpu() else ()
+    stored = (shape.get(key) for shape in shapes for key in ("dtype", "torch_dtype"))
+    return str(next(filter(None, stored), "float32"))
+
+
+def _quantisation(config: Config) -> Config:
+    """Bits and group size, with mlx-lm's exceptions by path. Empty for a float model."""
+    shape = _text_config(config)
+    scheme = shape.get("quantization") or shape.get("quantization_config") or {}
+    bits = scheme.get("bits") or _BITS_OF_METHOD.get(scheme.get("quant_method", ""))
+    return {"group_size": 32} | scheme | {"bits": bits} if bits else {}
+
+
+def _packed(path: str, module: nn.Module, scheme: Config, width: int) -> float | None:
+    """Bytes for each parameter of a layer that is quantised."""
+    own = scheme.get(path, True)
+    if not (scheme and own and hasattr(module, "to_quantized")):
+        return None
+    scheme = scheme | own if isinstance(own, dict) else scheme
+    if module.weight.shape[-1] % scheme["group_size"]:
+        return None
+    return scheme["bits"] / 8 + 2 * width / scheme["group_size"]
+
+
+def _lora_parameters(weight: mx.array) -> int:
+    *_, outputs, inputs = weight.shape
+    return weight.size // (outputs * inputs) * (outputs + inputs)
+
+
+def _block(block: nn.Module, kv: int, experts: int) -> Block:
+    inputs = outputs = linears = 0
+    for layer in block.modules():
+        if isinstance(layer, nn.Linear | SwitchLinear):
+            uses = experts if isinstance(layer, SwitchLinear) else 1
+            outputs += uses * layer.weight.shape[-2]
+            inputs += uses * layer.weight.shape[-1]
+            linears += uses
+    mixer = block.get("linear_attn")
+    if all(hasattr(mixer, name) for name in ("num_v_heads", "head_k_dim", "head_v_dim")):
+        state = mixer.num_v_heads * mixer.head_k_dim * mixer.head_v_dim
+        return Block(inputs, outputs, linears, 0, state)
+    return Block(inputs, outputs, linears, kv, 0)

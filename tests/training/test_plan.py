@@ -1,0 +1,280 @@
+import json
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from pmetal.config.commands import EvalSettings, GrpoSettings, ServeSettings, TrainSettings
+from pmetal.config.resolve import resolve
+from pmetal.errors import InputError
+from pmetal.models.adapter import Adapter, write_adapter
+from pmetal.models.loading import load_policy
+from pmetal.ops import device
+from pmetal.records import Group, Problem, Prompt, Turn
+from pmetal.training import footprint
+from pmetal.training.footprint import Learning
+from pmetal.training.plan import Work, plan_memory
+from pmetal.training.sizes import Sizes, Tower
+from tests import tiny
+
+# isort: split
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from pmetal.models.pack import Pack
+from pmetal.rollout.decoder import Decoder
+from pmetal.rollout.rows import Prefix
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+MAC_16_GB = 11.4
+
+
+def qwen(family, layers, hidden, inner, heads, kv_heads, tied=True, **rest):
+    return {
+        "model_type": family,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 128,
+        "vocab_size": 151936,
+        "tie_word_embeddings": tied,
+        "torch_dtype": "bfloat16",
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e6,
+        "max_position_embeddings": 40960,
+        **rest,
+    }
+
+
+SMALL, VISION = "Qwen/Qwen3-0.6B", "Qwen/Qwen2-VL-2B"
+TOWER = {"depth": 32, "embed_dim": 1280, "mlp_ratio": 4, "num_heads": 16, "hidden_size": 1536}
+TOWER |= {"patch_size": 14, "spatial_merge_size": 2}
+CONFIGS = {
+    SMALL: qwen("qwen3", 28, 1024, 3072, 16, 8),
+    "Qwen/Qwen3-1.7B": qwen("qwen3", 28, 2048, 6144, 16, 8),
+    "Qwen/Qwen3-8B": qwen("qwen3", 36, 4096, 12288, 32, 8, tied=False),
+    VISION: qwen("qwen2_vl", 28, 1536, 8960, 12, 2, vision_config=TOWER),
+}
+
+
+@pytest.fixture
+def on_a_mac(tmp_path, monkeypatch):
+    """Plans for a folder that has a config.json, and no weights."""
+    monkeypatch.setattr(device, "on_gpu", lambda: True)
+    monkeypatch.setattr(footprint, "has_fused_backward", lambda *shape: True)
+
+    def plan(model=SMALL, prompt=256, kind=GrpoSettings, **flags):
+        (tmp_path / "config.json").write_text(json.dumps(CONFIGS[model]))
+        rows = {} if kind is ServeSettings else {"dataset": "rows.jsonl"}
+        settings = kind(**{"model": model, "max_memory": MAC_16_GB} | rows | flags)
+        shape = getattr(settings, "num_generations", 1), getattr(settings, "prompts_per_step", 32)
+        return plan_memory(tmp_path, settings, Work(prompt, settings.max_completion_length, *shape))
+
+    return plan
+
+
+def settings_for(folder, **flags):
+    return GrpoSettings(model=str(folder), dataset="rows.jsonl", **flags)
+
+
+def size_of(tree):
+    return sum(x.nbytes for _, x in tree_flatten(tree))
+
+
+@pytest.mark.parametrize(
+    ("family", "bits", "quantise", "dtype"),
+    [
+        *((family, None, False, "auto") for family in (*tiny.FAMILIES, tiny.PLAIN_FAMILY)),
+        ("qwen3", 4, False, "bfloat16"),
+        ("qwen3_moe", None, True, "auto"),
+    ],
+)
+def test_the_config_alone_gives_the_loaded_models_sizes(tmp_path, family, bits, quantise, dtype):
+    folder = tiny.checkpoint(family, bits=bits)
+    shutil.copy(folder / "config.json", tmp_path)
+    settings = settings_for(folder, dtype=dtype)
+    sizes = Sizes.read(tmp_path, settings, quantise)
+    policy = load_policy(folder, settings, quantise)
+    assert sizes.weight_bytes == size_of(policy.model.parameters())
+    assert sizes.is_plain == (family == tiny.PLAIN_FAMILY)
+    policy.add_lora(4, 8, None, 0)
+    assert 4 * sizes.lora_parameters == sum(x.size for x in policy.weights.values())
+
+
+@pytest.mark.parametrize(("family", "bits"), [("qwen3", None), ("qwen2", 4), ("qwen3_5", 8)])
+def test_a_token_costs_what_the_cache_stores(family, bits):
+    folder = tiny.checkpoint(family)
+    settings = settings_for(folder, grpo_kv_bits=bits)
+    network, stored = load_policy(folder, settings).network, []
+    for length in (4, 8):
+        decoder, prefix = Decoder(network, bits), Prefix(Prompt(tuple(range(length)), ""))
+        decoder.begin(prefix)
+        decoder.prefill([(prefix, length)])
+        stored.append(decoder.nbytes)
+    plan = plan_memory(folder, settings, Work(8, 8, 2, 1))
+    assert plan.rollout.token_bytes == (stored[1] - stored[0]) / 4
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_training_pass_takes_about_what_is_planned(recompute):
+    folder = tiny.checkpoint("qwen3", num_hidden_layers=4)
+    policy = load_policy(folder, settings_for(folder))
+    policy.add_lora(16, 32, None, 0)
+    prompt = tuple(range(32))
+    turns = [Turn(prompt, (row,) * 32, ()) for row in range(8)]
+    pack = Pack([(Group(Problem(""), Prompt(prompt, ""), ()), turns)])
+
+    def loss(weights):
+        policy.set_weights(weights)
+        return policy.logprobs(pack, 1.0, differentiable=True, recompute=recompute)[0].sum()
+
+    mx.synchronize()
+    before, limit = mx.get_active_memory(), mx.set_memory_limit(1)  # so that MLX does not run ahead
+    try:
+        mx.reset_peak_memory()
+        mx.eval(mx.grad(loss)(policy.weights))
+    finally:
+        mx.set_memory_limit(limit)
+    sizes = Sizes.read(folder, settings_for(folder))
+    learning = Learning(sizes, Work(32, 32, 8, 1), 16 * sizes.lora_parameters, 16, False, 1)
+    planned = learning.training_pass(32 + 8 * 32, recompute)
+    assert 0.4 < (mx.get_peak_memory() - before) / planned <= 1
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"reasoning_rewards": True},
+        {"algorithm": "dapo"},
+        {"speculative": True},
+        {"model": VISION, "vlm": True, "max_image_size": 512, "prompt": 512},
+        {"prompt": 2048},
+        {"kind": EvalSettings},
+        {"kind": ServeSettings, "prompt": 8192},
+    ],
+)
+def test_default_flags_fit_a_16_gb_mac(on_a_mac, flags):
+    before = mx.get_active_memory()
+    plan = on_a_mac(**flags)
+    assert plan.peak_bytes <= plan.budget_bytes == MAC_16_GB * 1e9
+    assert plan.rows >= 4
+    assert mx.get_active_memory() - before < 1e6
+
+
+def test_scores_are_counted_where_mlx_does_not_fuse_attention(on_a_mac, monkeypatch):
+    fused = on_a_mac()
+    monkeypatch.setattr(footprint, "has_fused_backward", lambda *shape: False)
+    assert on_a_mac().pass_tokens < fused.pass_tokens
+
+
+def test_mlx_fuses_attention_on_a_gpu_only():
+    assert footprint.has_fused_backward(1024, 1280, 128, 2) == device.on_gpu()
+
+
+def test_real_shapes_give_the_published_parameter_counts(on_a_mac, tmp_path):
+    assert on_a_mac().parts["weights"] == pytest.approx(2 * 0.596e9, rel=0.01)
+    text = on_a_mac(VISION, vlm=True).parts["weights"]
+    tower = Tower.read(tmp_path, Sizes.read(tmp_path, settings_for(tmp_path)), 336)
+    assert text + tower.weight_bytes == pytest.approx(2 * 2.21e9, rel=0.01)
+
+
+def test_ample_budgets_give_one_plan(on_a_mac):
+    assert replace(on_a_mac(max_memory=40), budget_bytes=400e9) == on_a_mac(max_memory=400)
+
+
+def test_less_memory_means_fewer_rows_and_smaller_passes(on_a_mac):
+    plans = [on_a_mac(max_memory=gb, max_completion_length=512) for gb in (12, 7, 4.5)]
+    assert all(plan.peak_bytes <= plan.budget_bytes for plan in plans)
+    assert plans[0].rows == 32 > plans[2].rows
+    assert plans[0].rollout.kv_bytes > plans[2].rollout.kv_bytes
+    assert plans[0].pass_tokens > plans[1].pass_tokens
+    assert [plan.recompute for plan in plans] == [False, False, True]
+
+
+def test_checkpointing_is_chosen_where_running_a_long_prompt_again_costs_more(on_a_mac):
+    flags = {"prompt": 1024, "max_completion_length": 128, "max_memory": 7.5}
+    without = on_a_mac(gradient_checkpointing="off", **flags)
+    assert without.pass_tokens < 1024 + 4 * 128
+    assert on_a_mac(**flags).recompute
+
+
+def test_each_train_mode_is_counted(on_a_mac):
+    lora, qlora, full = (
+        on_a_mac(train_mode=mode, max_memory=48).parts for mode in ("lora", "qlora", "full")
+    )
+    assert qlora["weights"] / lora["weights"] == pytest.approx(4.5 / 16, rel=0.01)
+    assert full["training_state"] == 6 * full["weights"]  # three float32s for each bfloat16
+    several = on_a_mac(train_mode="full", max_memory=48, updates_per_step=2, beta=0.1).parts
+    assert several["optimiser_step"] - full["optimiser_step"] == full["training_state"]
+    assert several["reference"] == full["weights"]
+
+
+def test_a_command_pays_only_for_what_it_does(on_a_mac):
+    assert {"training_state", "history"}.isdisjoint(on_a_mac(kind=EvalSettings).parts)
+    assert "rollout" not in on_a_mac(kind=TrainSettings).parts
+    assert "rollout" in on_a_mac(kind=TrainSettings, eval_dataset="test.jsonl").parts
+    assert on_a_mac(kind=ServeSettings).rollout.history_bytes > 0
+
+
+def test_an_adapter_keeps_its_rank_and_other_models_are_counted(tmp_path):
+    folder, work = tiny.checkpoint("qwen3"), Work(16, 16, 4, 2)
+    policy = load_policy(folder, settings_for(folder))
+    weights = size_of(policy.model.parameters())
+    policy.add_lora(2, 4, "q_proj", 0)
+    write_adapter(tmp_path / "adapter", Adapter(policy.weights, 2.0), "tiny", 2)
+    judge = shutil.copytree(folder, tmp_path / "judge")
+    config = json.loads((judge / "config.json").read_text())
+    config["architectures"] = ["Qwen3ForSequenceClassification"]
+    (judge / "config.json").write_text(json.dumps(config))
+    others = {"draft_model": str(folder), "reward_model": str(judge)}
+
+    alone = plan_memory(folder, settings_for(folder), work)
+    plan = plan_memory(folder, settings_for(folder, adapter=tmp_path / "adapter", **others), work)
+    assert plan.parts["training_state"] == 3 * size_of(policy.weights)
+    assert plan.parts["draft_model"] == weights < plan.parts["reward_model"]
+    assert plan.rollout.token_bytes == 2 * alone.rollout.token_bytes
+    assert plan.rollout.row_bytes == 4 * alone.rollout.row_bytes  # three drafted tokens
+
+
+@pytest.mark.parametrize(
+    ("flags", "remedy", "mended"),
+    [
+        ({"train_mode": "full"}, "--train-mode lora", {"train_mode": "lora"}),
+        ({"model": "Qwen/Qwen3-8B"}, "--train-mode qlora", {"train_mode": "qlora"}),
+        (
+            {"gradient_checkpointing": "off", "max_memory": 5},
+            "--gradient-checkpointing auto",
+            {"gradient_checkpointing": "auto"},
+        ),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_a_remedy_that_works(on_a_mac, flags, remedy, mended):
+    with pytest.raises(InputError, match=rf"In GB: .*weights \d.*Try .*{remedy}") as refusal:
+        on_a_mac(**flags)
+    needed = float(re.search(r"needs at least ([\d.]+) GB", str(refusal.value))[1])
+    assert on_a_mac(**flags | {"max_memory": needed}).peak_bytes <= needed * 1e9
+    assert on_a_mac(**flags | mended).rows
+
+
+def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "abacus"}')
+    with pytest.raises(InputError, match=r"cannot load .*abacus"):
+        plan_memory(tmp_path, settings_for(tmp_path), Work(8, 8, 2, 1))
+
+
+@pytest.mark.parametrize("memory", [8, 16, 64])
+def test_a_recipe_states_the_plan_for_its_longest_prompt(on_a_mac, memory):
+    path = EXAMPLES / f"mac-{memory}gb.toml"
+    recipe = resolve(GrpoSettings, {"dataset": "rows.jsonl"}, path)
+    facts = on_a_mac(prompt=recipe.max_seq_len, **recipe.model_dump(exclude_unset=True)).facts()
+    assert (
+        f"# Calculated, not measured: a peak of {facts['peak_gb']:.1f} GB, "
+        f"{facts['weights_gb']:.1f} GB of it weights.\n"
+        f"# {facts['rollout_rows']} rows are sampled at once; a training pass has "
+        f"{facts['micro_batch_tokens']} positions, "
+        f"{'with' if facts['gradient_checkpointing'] else 'without'} checkpointing.\n"
+    ) in path.read_text()
