@@ -74,6 +74,13 @@ class GrpoSettings(
             )
         if self.eval_every and self.eval_dataset is None and self.task_url is None:
             raise ValueError("--eval-every needs rows to evaluate on. Add --eval-dataset.")
+        if self.task_url and self.eval_dataset is not None:
+            raise ValueError(
+                "A task app is evaluated on held-out seeds. Replace --eval-dataset with "
+                "--eval-every or --task-eval-seeds."
+            )
+        if not self.task_url and (self.task_env or self.task_eval_seeds or self.callback_url):
+            raise ValueError("--task-env, --task-eval-seeds and --callback-url need --task-url.")
         if self.num_generations < 2:
             raise ValueError(
                 "--num-generations must be 2 or more: a completion's advantage is measured "
@@ -107,6 +114,23 @@ class EvalSettings(InputSettings, QuantiseSettings, GroupSettings, EngineSetting
         if self.dataset is None:
             raise ValueError("--dataset is required: a file, a folder of splits or a Hub id.")
         return self
+
+
+class ServeSettings(ModelSettings, PromptSettings, SamplingSettings, EngineSettings):
+    """Server"""
+
+    host: str = setting("127.0.0.1", "Where to listen. Any but loopback needs a key.", min_length=1)
+    port: int = setting(8080, "0 takes any that is free.", ge=0, le=65535)
+    api_key: str | None = setting(None, "What clients must send. Default: $PMETAL_API_KEY.")
+    max_requests: int = setting(128, "Running and waiting; more get status 429.", ge=1)
+    max_seq_len: int = setting(
+        8192, "Longer prompts get status 400.", also=("--max-prompt-length",), ge=1
+    )
+    max_completion_length: int = setting(4096, "The default and the most for max_tokens.", ge=1)
+    reasoning_rewards: bool = setting(False, "Ask for a thinking block and then an answer.")
+    quantise: bool | None = setting(
+        None, "Quantise the model at load, as qlora does. Default: as the adapter's run did."
+    )
 
 
 class ScoreSettings(DataSettings, RewardSettings):

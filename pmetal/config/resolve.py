@@ -11,7 +11,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
-from pmetal.config.commands import EvalSettings, TrainingSettings
+from pmetal.config.commands import EvalSettings, ServeSettings, TrainingSettings
 from pmetal.config.folders import CONFIG_FILE, newest_folder
 from pmetal.config.sections import ObjectiveSettings, PromptSettings, Section, VisionSettings
 from pmetal.errors import InputError
@@ -37,15 +37,15 @@ def resolve(
 ) -> S:
     """`given` overrides the file, which overrides the defaults.
 
-    With `resume` and no file, the file is the run's own. Evaluation's defaults are its run's.
+    With `resume` and no file, the file is the run's own. Eval and serve follow their run.
     """
     given = _spell_out(kind, given, "")
     if not config and given.get("resume") and issubclass(kind, TrainingSettings):
         saved = Path(given.get("output") or newest_folder(kind.command)) / CONFIG_FILE
         config = saved if saved.is_file() else None
     values = (_spell_out(kind, _read(Path(config)), f" in {config}") if config else {}) | given
-    if issubclass(kind, EvalSettings):
-        values = _following_the_run(values)
+    if issubclass(kind, EvalSettings | ServeSettings):
+        values = _following_the_run(kind, values)
     try:
         return kind(**values)
     except ValidationError as error:
@@ -61,7 +61,7 @@ def to_plain(settings: Section) -> dict[str, Any]:
     return plain | {name: _absolute(plain[name]) for name in plain.keys() & MAY_BE_PATHS}
 
 
-def _following_the_run(values: dict[str, Any]) -> dict[str, Any]:
+def _following_the_run(kind: type[Section], values: dict[str, Any]) -> dict[str, Any]:
     """Adds how the run loaded and prompted its model: a score under another prompt misleads."""
     named = values.get("adapter") or values.get("model")
     if not isinstance(named, str) or not os.path.isdir(named):  # noqa: PTH112  (never raises)
@@ -74,12 +74,14 @@ def _following_the_run(values: dict[str, Any]) -> dict[str, Any]:
     if saved["train_mode"] == "full" and values.get("adapter"):
         if "model" in values:
             raise InputError(f"{named} is a whole model, with no adapter. Give it as --model.")
-        logger.info("%s is a whole model, so it is evaluated alone, as --model.", named)
+        logger.info("%s is a whole model, so it is loaded alone, as --model.", named)
         values = values | {"model": named, "adapter": None}
     elif saved["train_mode"] != "full" and not values.get("adapter"):
         raise InputError(f"{named} holds an adapter. Give it as --adapter, in place of --model.")
 
     names = ["model", *PromptSettings.model_fields, *VisionSettings.model_fields]
+    if issubclass(kind, ServeSettings):  # it reads no pictures, and has its own limit on prompts
+        names = [name for name in names if name in kind.model_fields and name != "max_seq_len"]
     if values.keys() & (pair := {"thinking", "reasoning_rewards"}):  # each constrains the other
         names = [name for name in names if name not in pair]
     taken = {name: saved[name] for name in names if name in saved}

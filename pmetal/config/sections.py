@@ -222,10 +222,45 @@ class TaskSettings(Section):
     task_url: str | None = setting(None, "Train on this app's episodes, in place of a dataset.")
     task_env: str | None = setting(None, "The environment's name in the app.")
     task_seeds: str = setting("0:1000", "The seeds to train on.", metavar="FIRST:END")
-    max_turns: int = setting(8, "The most turns in an episode.", ge=1)
-    max_concurrent_rollouts: int = setting(32, "The most episodes at once.", ge=1)
-    callback_host: str = setting("127.0.0.1", "Where to listen for the app's calls.")
+    task_eval_seeds: str | None = setting(
+        None, "Seeds to evaluate on. Default, with --eval-every: the next 64.", metavar="FIRST:END"
+    )
+    max_turns: int = setting(8, "The most turns in an episode.", ge=1, le=10_000)
+    max_concurrent_rollouts: int = setting(32, "The most episodes at once, on each rank.", ge=1)
+    task_timeout: float = setting(
+        120.0, "How long the app may be silent, or down.", metavar="SECONDS", gt=0
+    )
+    task_retries: int = setting(3, "Further tries at an episode that failed.", ge=0)
+    callback_host: str = setting(
+        "127.0.0.1", "Where to listen for the app's calls.", metavar="HOST[:PORT]"
+    )
     callback_url: str | None = setting(None, "The address that the app is given for its calls.")
+
+    @model_validator(mode="after")
+    def _seeds_are_apart(self) -> Self:
+        ours, held_out = self.training_seeds, self.held_out_seeds
+        if ours.start < held_out.stop and held_out.start < ours.stop:
+            raise ValueError(
+                f"--task-eval-seeds {self.task_eval_seeds} overlaps --task-seeds "
+                f"{self.task_seeds}. Evaluate on seeds that are not trained on."
+            )
+        return self
+
+    @property
+    def training_seeds(self) -> range:
+        return _seeds("--task-seeds", self.task_seeds)
+
+    @property
+    def held_out_seeds(self) -> range:
+        end = self.training_seeds.stop
+        return _seeds("--task-eval-seeds", self.task_eval_seeds or f"{end}:{end + 64}")
+
+
+def _seeds(flag: str, text: str) -> range:
+    first, _, end = text.partition(":")
+    if not (first.isdecimal() and end.isdecimal() and 0 < int(end) - int(first) <= 10**7):
+        raise ValueError(f"{flag} takes FIRST:END with 1 to 10,000,000 seeds, as 0:1000 has 1000.")
+    return range(int(first), int(end))
 
 
 class WatchSettings(Section):

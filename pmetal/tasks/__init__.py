@@ -1,1 +1,11 @@
 """The chat endpoint, and the task apps that call it."""
+
+import importlib.util
+
+from pmetal.errors import InputError
+
+
+def require_http(feature: str) -> None:
+    """Call it before importing this package's modules, most of which need aiohttp."""
+    if importlib.util.find_spec("aiohttp") is None:
+        raise InputError(f"{feature} needs aiohttp. Install it: pip install 'pmetal[serve]'")

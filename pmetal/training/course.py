@@ -3,32 +3,31 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Sequence
 from typing import Protocol
 
-from pmetal.config.commands import GrpoSettings, TrainingSettings, TrainSettings
-from pmetal.config.sections import EngineSettings, RewardSettings
+from pmetal.config.commands import GrpoSettings, TrainSettings
+from pmetal.config.sections import EngineSettings
 from pmetal.data.dataset import Dataset, load_dataset
-from pmetal.errors import InputError
 from pmetal.models.policy import Policy
 from pmetal.objective.presets import Algorithm
 from pmetal.ops.noise import key_of
 from pmetal.records import Problem
 from pmetal.rewards.scorer import Scorer, choose_rewards
 from pmetal.rollout.assembly import build_engine, check_draft_model
-from pmetal.rollout.source import DatasetSource
+from pmetal.rollout.source import DatasetSource, Source
 from pmetal.training.collector import Collector
 from pmetal.training.demonstrations import IMITATION, Demonstrations
 from pmetal.training.evaluation import Evaluator
 from pmetal.training.experience import Experience
+from pmetal.training.held_out import HeldOut, has_gold
 from pmetal.training.lesson import Teacher
 from pmetal.training.plan import Plan, Work
 from pmetal.training.preflight import (
     ModelFiles,
     likely_longest,
     prompt_size,
+    spread,
     usable_rows,
-    warn_of_overlap,
 )
 from pmetal.training.ranks import Ranks
 
@@ -45,6 +44,9 @@ class Course(Protocol):
     dataset: Dataset
     work: Work
 
+    def preview(self) -> tuple[str, list[int]]:
+        """For `--dry-run`: the first prompt, and the lengths of some."""
+
     def begin(
         self, policy: Policy, plan: Plan, ranks: Ranks, total_steps: int
     ) -> tuple[Teacher, Evaluator | None]: ...
@@ -56,24 +58,20 @@ class Reinforcement:
         self.temperature = settings.temperature
         self._settings = settings
         dataset = load_dataset(settings)
-        fraction = self.algorithm.overlong_fraction
-        rewards = choose_rewards(
-            settings,
-            has_gold=_has_gold(dataset.problems),
-            reasoning=settings.reasoning_rewards,
-            overlong=(settings.max_completion_length, fraction) if fraction else None,
-        )
-        self._scorer = stack.enter_context(Scorer(rewards))
+        self._scorer = stack.enter_context(scorer_for(settings, has_gold(dataset.problems)))
         self.model = ModelFiles.find(settings)
         check_draft_model(self.model.chat, settings, settings)
         self.dataset = usable_rows(dataset, self.model, self._scorer)
-        self._held_out = _HeldOut.of(settings, self.model, self.dataset, self._scorer, stack)
+        self._held_out = HeldOut.of(settings, self.model, self.dataset, self._scorer, stack)
         self.work = Work(
             _longest_prompt(self.model, self.dataset, self._held_out),
             settings.max_completion_length,
             settings.num_generations,
             settings.prompts_per_step,
         )
+
+    def preview(self) -> tuple[str, list[int]]:
+        return _preview(self.model, self.dataset)
 
     def begin(
         self, policy: Policy, plan: Plan, ranks: Ranks, total_steps: int
@@ -83,10 +81,7 @@ class Reinforcement:
         sample = functools.partial(DatasetSource, chat=chat, engine=engine, settings=settings)
         key = key_of(settings.seed, "train")
         source = sample(self.dataset.problems, group_size=settings.num_generations, key=key)
-        collector = Collector(source, self._scorer, ranks, total_steps)
-        teacher = Experience(
-            collector, self.algorithm, settings.prompts_per_step, settings.lag, settings.seed
-        )
+        teacher = experience_of(source, self._scorer, settings, ranks, total_steps)
         held_out = self._held_out
         return teacher, held_out.evaluator(sample, ranks, total_steps) if held_out else None
 
@@ -102,7 +97,7 @@ class Imitation:
             settings = settings.model_copy(update={"reasoning_rewards": True})
         self.model = ModelFiles.find(settings)
         self.dataset = usable_rows(dataset, self.model, None)
-        self._held_out = _HeldOut.of(settings, self.model, self.dataset, None, stack)
+        self._held_out = HeldOut.of(settings, self.model, self.dataset, None, stack)
 
         def reply_size(problem: Problem) -> float:  # a row with no reply comes first, and fails
             reply = problem.reply or problem.gold
@@ -113,6 +108,9 @@ class Imitation:
         longest = max(longest, settings.max_completion_length if self._held_out else 0)
         prompt = _longest_prompt(self.model, self.dataset, self._held_out)
         self.work = Work(prompt, longest, 1, settings.prompts_per_step)
+
+    def preview(self) -> tuple[str, list[int]]:
+        return _preview(self.model, self.dataset)
 
     def begin(
         self, policy: Policy, plan: Plan, ranks: Ranks, total_steps: int
@@ -128,50 +126,30 @@ class Imitation:
         return teacher, self._held_out.evaluator(sample, ranks, total_steps)
 
 
-class _HeldOut:
-    def __init__(
-        self, settings: TrainingSettings, dataset: Dataset, scorer: Scorer, grader: Scorer | None
-    ) -> None:
-        self.problems = dataset.problems
-        self._settings, self._scorer, self._grader = settings, scorer, grader
-
-    @classmethod
-    def of(
-        cls,
-        settings: TrainingSettings,
-        model: ModelFiles,
-        training: Dataset,
-        scorer: Scorer | None,
-        stack: contextlib.ExitStack,
-    ) -> "_HeldOut | None":
-        if settings.eval_dataset is None:
-            return None
-        dataset = load_dataset(settings, held_out=settings.eval_dataset)
-        grader = None
-        is_graded = scorer and any(reward.name == "accuracy" for reward in scorer.rewards)
-        if _has_gold(dataset.problems) and not is_graded:
-            grader = stack.enter_context(Scorer(choose_rewards(RewardSettings(), has_gold=True)))
-        if not (judge := scorer or grader):
-            raise InputError(
-                f"{dataset.name} has no gold answers to evaluate by. Name them with "
-                "--response-column, or drop --eval-dataset."
-            )
-        dataset = usable_rows(dataset, model, judge)
-        warn_of_overlap(training.problems, dataset.problems)
-        return cls(settings, dataset, judge, grader if scorer else None)
-
-    def evaluator(
-        self, sample: "functools.partial[DatasetSource]", ranks: Ranks, total_steps: int
-    ) -> Evaluator:
-        source = sample(self.problems, group_size=1, key=key_of(self._settings.seed, "eval"))
-        every = self._settings.eval_every
-        return Evaluator(source, self._scorer, self._grader, ranks, every, total_steps)
+def scorer_for(settings: GrpoSettings, has_gold: bool) -> Scorer:
+    fraction = settings.objective.overlong_fraction
+    rewards = choose_rewards(
+        settings,
+        has_gold=has_gold,
+        reasoning=settings.reasoning_rewards,
+        overlong=(settings.max_completion_length, fraction) if fraction else None,
+        task=settings.task_url is not None,
+    )
+    return Scorer(rewards)
 
 
-def _has_gold(problems: Sequence[Problem]) -> bool:
-    return any(problem.gold is not None for problem in problems)
+def experience_of(
+    source: Source, scorer: Scorer, settings: GrpoSettings, ranks: Ranks, total_steps: int
+) -> Experience:
+    collector = Collector(source, scorer, ranks, total_steps)
+    prompts = settings.prompts_per_step
+    return Experience(collector, settings.objective, prompts, settings.lag, settings.seed)
 
 
-def _longest_prompt(model: ModelFiles, dataset: Dataset, held_out: _HeldOut | None) -> int:
+def _preview(model: ModelFiles, dataset: Dataset) -> tuple[str, list[int]]:
+    return model.chat.render(dataset.problems[0]).text, model.chat.lengths(spread(dataset.problems))
+
+
+def _longest_prompt(model: ModelFiles, dataset: Dataset, held_out: HeldOut | None) -> int:
     problems = [*dataset.problems, *(held_out.problems if held_out else ())]
     return max(model.chat.lengths(likely_longest(problems, prompt_size)))

@@ -15,11 +15,11 @@ from pmetal.models.adapter import write_adapter
 from pmetal.models.adapter_import import read_adapter
 from pmetal.ops import device, dispatch
 from pmetal.reporting.reporter import check_metrics_path, check_trackers
+from pmetal.tasks import require_http
 from pmetal.training import agreement, resuming
 from pmetal.training.checkpoint import Checkpoint
 from pmetal.training.course import Course, Imitation, Reinforcement
 from pmetal.training.plan import Plan, plan_memory
-from pmetal.training.preflight import spread
 from pmetal.training.ranks import Ranks
 
 logger = logging.getLogger(__name__)
@@ -55,14 +55,13 @@ class Job:
         }
 
     def preview(self) -> Summary:
-        dataset, chat = self.course.dataset, self.course.model.chat
-        lengths = chat.lengths(spread(dataset.problems))
+        prompt, lengths = self.course.preview()
         return {
             "ok": True,
             "dry_run": True,
             **self.facts(),
-            "columns": dataset.columns,
-            "prompt": chat.render(dataset.problems[0]).text,
+            "columns": self.course.dataset.columns,
+            "prompt": prompt,
             "prompt_tokens": {
                 "median": statistics.median(lengths),
                 "max": self.course.work.prompt_tokens,
@@ -87,11 +86,7 @@ def prepare(
     checkpoint = resuming.find_checkpoint(folder, ranks) if settings.resume else None
     if settings.adapter and not checkpoint:
         read_adapter(settings.adapter)  # to refuse a bad one now
-    course: Course = (
-        Reinforcement(settings, stack)
-        if isinstance(settings, GrpoSettings)
-        else Imitation(settings, stack)
-    )
+    course = _choose_course(settings, ranks, stack)
     if checkpoint:
         resuming.check_settings(checkpoint, settings.command, course.model.settings)
         resuming.check_content(checkpoint, "dataset", course.dataset.fingerprint)
@@ -103,6 +98,19 @@ def prepare(
     if checkpoint and checkpoint.step >= job.total_steps:
         logger.info("The run has taken its steps. For more, add --max-steps with a larger number.")
     return job, checkpoint
+
+
+def _choose_course(
+    settings: GrpoSettings | TrainSettings, ranks: Ranks, stack: contextlib.ExitStack
+) -> Course:
+    if isinstance(settings, TrainSettings):
+        return Imitation(settings, stack)
+    if settings.task_url is None:
+        return Reinforcement(settings, stack)
+    require_http("--task-url")
+    from pmetal.training.task_course import TaskCourse
+
+    return TaskCourse(settings, ranks, stack)
 
 
 def _resumed_plan(

@@ -1,0 +1,109 @@
+"""Plays episodes: asks the app for one, answers its calls, and tries again if it fails."""
+
+import asyncio
+import secrets
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from aiohttp import web
+
+from pmetal.config.commands import GrpoSettings
+from pmetal.models.chat import Chat
+from pmetal.tasks import endpoint
+from pmetal.tasks.client import AppClient, Failure, back_off
+from pmetal.tasks.episode import Episode
+from pmetal.tasks.prompts import Prompter
+from pmetal.tasks.schema import Refusal
+from pmetal.tasks.writer import Write
+
+Mode = Literal["rl", "eval"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    episode: Episode
+    reward: float | None = None
+    failure: str | None = None
+
+
+class Arena:
+    """`app` is the callback server, which the task app reaches at `url`."""
+
+    def __init__(self, settings: GrpoSettings, chat: Chat, client: AppClient, url: str) -> None:
+        self._settings, self._client, self._url = settings, client, url
+        self._prompter = Prompter(chat)
+        self._seats = asyncio.Semaphore(settings.max_concurrent_rollouts)
+        self._episodes: dict[str, Episode] = {}  # by token
+        self.app = endpoint.application(settings.max_seq_len)
+        for ending in ("", "/", "/chat/completions", "/v1/chat/completions"):
+            self.app.router.add_post("/episodes/{token}" + ending, self._complete)
+
+    async def play(self, seed: int, mode: Mode, write: Write, key: tuple[int, ...]) -> Outcome:
+        """Every attempt has the same noise, so trying again does not favour any outcome."""
+        attempt = 0
+        async with self._seats:
+            while True:
+                episode = Episode(self._settings, self._prompter, write, key)
+                try:
+                    return Outcome(episode, await self._attempt(episode, seed, mode))
+                except Failure as failure:
+                    text, may_pass = f"the app {failure}", failure.may_pass
+                if episode.refusal:  # and would be again
+                    refused = str(episode.refusal).removesuffix(".")
+                    text, may_pass = f"{text}, after a call of its was refused: {refused}", False
+                is_last = not may_pass or attempt == self._settings.task_retries
+                if not is_last:
+                    await back_off(attempt)
+                await self._client.wait_until_up()
+                if is_last:
+                    return Outcome(episode, failure=text)
+                attempt += 1
+
+    async def _attempt(self, episode: Episode, seed: int, mode: Mode) -> float:
+        token, limit = secrets.token_urlsafe(24), self._settings.task_timeout
+        self._episodes[token] = episode
+        rollout = asyncio.create_task(self._client.rollout(self._order(seed, mode, token)))
+        try:
+            while not rollout.done():
+                if episode.silence_s >= limit:
+                    raise Failure(f"was silent for {limit:g} s, which is --task-timeout")
+                await asyncio.wait([rollout], timeout=limit - episode.silence_s)
+            reward = rollout.result()
+        finally:
+            del self._episodes[token]
+            for task in (rollout, *episode.calls):
+                task.cancel()
+        if not episode.turns:
+            raise Failure(f"gave a reward without a reply from the policy at {self._url}")
+        return reward
+
+    def _order(self, seed: int, mode: Mode, token: str) -> dict[str, Any]:
+        settings, run_id = self._settings, f"{mode}-{seed}-{secrets.token_hex(6)}"
+        policy = {
+            "model": settings.model,
+            "inference_url": f"{self._url}/episodes/{token}",
+            "trace_correlation_id": run_id,
+            "temperature": settings.temperature,
+            "max_tokens": settings.max_completion_length,
+        }
+        return {
+            "run_id": run_id,
+            "mode": mode,
+            "ops": ["agent", "env"] * settings.max_turns,
+            "env": {"env_name": settings.task_env, "seed": seed, "config": {}},
+            "policy": {"policy_name": "policy", "config": policy},
+        }
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        if (episode := self._episodes.get(request.match_info["token"])) is None:
+            raise Refusal(404, "There is no such episode, or it has ended.", "unknown_episode")
+        task = asyncio.current_task()
+        assert task is not None
+        episode.calls.add(task)
+        try:
+            return await endpoint.complete(request, self._settings.model, episode.respond)
+        except Refusal as refusal:
+            episode.refusal = refusal
+            raise
+        finally:
+            episode.calls.remove(task)

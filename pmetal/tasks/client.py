@@ -1,0 +1,144 @@
+"""The trainer's calls to a task app. No text of an answer is ever quoted: it may echo keys."""
+
+import asyncio
+import json
+import logging
+import math
+import statistics
+import time
+from typing import Any
+
+import aiohttp
+
+from pmetal.errors import InputError, RunError
+from pmetal.tasks.addresses import read_key
+
+logger = logging.getLogger(__name__)
+
+KEY_VARIABLE = "ENVIRONMENT_API_KEY"
+FIRST_PAUSE_S = 0.5
+_LONGEST_PAUSE_S = 8.0
+_HEALTH_S = 30.0
+_MOST_BYTES = 2**26
+
+
+class Failure(Exception):
+    """Its text completes "the app ..."."""
+
+    def __init__(self, what: str, may_pass: bool = True, status: int | None = None) -> None:
+        super().__init__(what)
+        self.may_pass, self.status = may_pass, status
+
+
+async def back_off(attempt: int) -> None:
+    await asyncio.sleep(min(_LONGEST_PAUSE_S, FIRST_PAUSE_S * 2 ** min(attempt, 16)))
+
+
+class AppClient:
+    """An asynchronous context manager. Entering it checks the app's health and the key."""
+
+    def __init__(self, url: str, patience_s: float) -> None:
+        self._url, self._patience_s = url, patience_s
+        self._key = read_key(KEY_VARIABLE)
+        self._one_prober = asyncio.Lock()
+        self._gone: str | None = None
+
+    async def __aenter__(self) -> "AppClient":
+        self._session = aiohttp.ClientSession(
+            headers={"X-API-Key": self._key} if self._key else None,
+            timeout=aiohttp.ClientTimeout(),  # none: a rollout lasts as long as we sample for it
+            # An app closes idle connections during an update, and a POST on one would fail.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        )
+        if failure := await self._probe():
+            await self._session.close()
+            raise InputError(f"The task app at {self._url} {failure}. {self._remedy(failure)}")
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._session.close()
+
+    async def rollout(self, order: dict[str, Any]) -> float:
+        answer = await self._call("POST", "rollout", order)
+        if answer.get("aborted"):
+            raise Failure("aborted the episode", may_pass=False)
+        if (reward := _reward(answer)) is None:
+            raise Failure("gave no finite reward in metrics.mean_return")
+        return reward
+
+    async def wait_until_up(self) -> None:
+        """Lets the app restart without costing an episode. Raises if it stays down."""
+        async with self._one_prober:
+            deadline, attempt = time.monotonic() + self._patience_s, 0
+            while not self._gone and (failure := await self._probe()):
+                if not attempt:
+                    logger.warning("The task app %s. Waiting for it.", failure)
+                if time.monotonic() < deadline:
+                    await back_off(attempt)
+                    attempt += 1
+                else:
+                    self._gone = (
+                        f"The task app at {self._url} has been down for {self._patience_s:g} s: "
+                        f"it {failure}. Start it again."
+                    )
+        if self._gone:
+            raise RunError(self._gone)
+
+    async def _probe(self) -> Failure | None:
+        limit = min(_HEALTH_S, self._patience_s)
+        try:
+            answer = await asyncio.wait_for(self._call("GET", "health"), limit)
+        except TimeoutError:
+            return Failure(f"did not answer /health within {limit:g} s")
+        except Failure as failure:
+            return failure
+        return Failure("says that it is not healthy") if answer.get("healthy") is False else None
+
+    async def _call(self, method: str, path: str, body: Any = None) -> dict[str, Any]:
+        url, content = f"{self._url}/{path}", bytearray()
+        try:  # a redirect would take the key with it
+            async with self._session.request(method, url, json=body, allow_redirects=False) as sent:
+                if not 200 <= (status := sent.status) < 300:
+                    may_pass = status >= 500 or status in (408, 429)
+                    raise Failure(f"answered /{path} with status {status}", may_pass, status)
+                async for chunk in sent.content.iter_any():
+                    content += chunk
+                    if len(content) > _MOST_BYTES:
+                        raise Failure(f"answered /{path} with over {_MOST_BYTES >> 20} MB")
+        except aiohttp.ClientSSLError:
+            raise Failure("cannot be reached over TLS with a trusted certificate") from None
+        except aiohttp.ClientConnectorError:
+            raise Failure("cannot be reached") from None
+        except (aiohttp.ClientError, OSError):
+            raise Failure(f"broke off its answer to /{path}") from None
+        try:
+            answer = json.loads(content)
+        except (ValueError, RecursionError):
+            answer = None
+        if not isinstance(answer, dict):
+            raise Failure(f"answered /{path} with something that is not a JSON object")
+        return answer
+
+    def _remedy(self, failure: Failure) -> str:
+        if failure.status in (400, 401, 403):
+            fault = "is not its key" if self._key else "is not set"
+            return f"{KEY_VARIABLE} {fault}: give it the value that the app was started with."
+        if failure.status == 503:
+            return f"An app does so when it has no key: start it with {KEY_VARIABLE} set."
+        return "Check that it is running, and --task-url."
+
+
+def _reward(answer: dict[str, Any]) -> float | None:
+    """Real apps leave out fields that the schema requires, so any one of three will do."""
+    metrics = answer.get("metrics")
+    if not isinstance(metrics, dict):
+        return None
+    for name in ("mean_return", "episode_returns", "outcome_score"):
+        if (value := metrics.get(name)) not in (None, []):
+            values = value if isinstance(value, list) else [value]
+            try:
+                reward = statistics.fmean(values)
+            except (TypeError, ValueError, OverflowError):
+                return None
+            return reward if math.isfinite(reward) else None
+    return None

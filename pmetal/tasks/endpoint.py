@@ -1,0 +1,98 @@
+"""OpenAI's chat-completions protocol over HTTP, for `pmetal serve` and for episodes alike."""
+
+import asyncio
+import contextlib
+import json
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from pmetal.tasks.schema import ChatRequest, Refusal
+from pmetal.tasks.writer import Emit, Reply
+
+Respond = Callable[[ChatRequest, Emit | None], Awaitable[Reply]]
+
+_UPLOAD_S = 60
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def application(max_prompt_tokens: int, *guards: Middleware) -> web.Application:
+    most_bytes = 2**20 + 64 * max_prompt_tokens
+    return web.Application(client_max_size=most_bytes, middlewares=[_as_errors, *guards])
+
+
+async def complete(request: web.Request, model: str, respond: Respond) -> web.StreamResponse:
+    try:
+        body = ChatRequest.parse(await asyncio.wait_for(request.read(), _UPLOAD_S))
+    except TimeoutError:
+        raise web.HTTPRequestTimeout from None
+    except web.RequestPayloadError:
+        raise Refusal(400, "The body is not encoded as its headers say.", "invalid_value") from None
+    head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+    if body.stream:
+        stream = _Stream(request, head)
+        with contextlib.suppress(ConnectionError):  # the client has left
+            await stream.finish(await respond(body, stream.emit), body)
+        return stream.response
+
+    reply = await respond(body, None)
+    message: dict[str, Any] = {"role": "assistant", "content": reply.content}
+    if reply.tool_calls:
+        message |= {"content": reply.content or None, "tool_calls": reply.tool_calls}
+    choice = {"index": 0, "message": message, "finish_reason": reply.finish_reason}
+    answer = {"object": "chat.completion", "choices": [choice], "usage": _usage(reply)}
+    return web.json_response(head | answer)
+
+
+class _Stream:
+    """Server-sent events. The status waits for the first, so that a refusal can have its own."""
+
+    def __init__(self, request: web.Request, head: dict[str, Any]) -> None:
+        headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+        self.response = web.StreamResponse(headers=headers)
+        self._request, self._head = request, head | {"object": "chat.completion.chunk"}
+
+    async def emit(self, content: str) -> None:
+        await self._delta({"content": content})
+
+    async def finish(self, reply: Reply, body: ChatRequest) -> None:
+        for index, call in enumerate(reply.tool_calls):
+            await self._delta({"tool_calls": [{"index": index, **call}]})
+        await self._delta({}, reply.finish_reason)
+        if body.stream_options and body.stream_options.include_usage:
+            await self._send({"choices": [], "usage": _usage(reply)})
+        await self.response.write_eof(b"data: [DONE]\n\n")
+
+    async def _delta(self, delta: dict[str, Any], finish_reason: str | None = None) -> None:
+        if not self.response.prepared:
+            await self.response.prepare(self._request)
+            await self._delta({"role": "assistant", "content": ""})
+        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
+        await self._send({"choices": [choice]})
+
+    async def _send(self, chunk: dict[str, Any]) -> None:
+        await self.response.write(f"data: {json.dumps(self._head | chunk)}\n\n".encode())
+
+
+def _usage(reply: Reply) -> dict[str, int]:
+    read, written = len(reply.turn.context), len(reply.turn.ids)
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+@web.middleware
+async def _as_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Refusal as error:
+        refusal = error
+    except web.HTTPError as error:  # an unknown path or method, or too large a body
+        code = error.reason.lower().replace(" ", "_")
+        refusal = Refusal(error.status, error.text or error.reason, code)
+    kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
+    fields = {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}
+    headers = {"Retry-After": "1"} if refusal.status == 429 else None
+    return web.json_response({"error": fields}, status=refusal.status, headers=headers)

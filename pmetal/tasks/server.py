@@ -1,0 +1,115 @@
+"""The routes of `pmetal serve`, and who may use them."""
+
+import hmac
+import itertools
+import time
+from urllib.parse import urlsplit
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from pmetal.config.commands import ServeSettings
+from pmetal.errors import InputError
+from pmetal.models.chat import Chat
+from pmetal.ops.noise import key_of
+from pmetal.rollout.rows import Request, Sampling
+from pmetal.tasks import endpoint
+from pmetal.tasks.addresses import is_loopback, read_key
+from pmetal.tasks.prompts import Prompter
+from pmetal.tasks.relay import Relay
+from pmetal.tasks.schema import ChatRequest, Refusal
+from pmetal.tasks.writer import Emit, Reply, Writer
+
+KEY_VARIABLE = "PMETAL_API_KEY"
+# To ignore these would answer another question than the client's.
+_UNSUPPORTED = ("logprobs", "logit_bias", "frequency_penalty", "presence_penalty", "functions")
+
+
+def server_key(settings: ServeSettings) -> str | None:
+    key = read_key(KEY_VARIABLE, settings.api_key)
+    if not key and not is_loopback(settings.host):
+        raise InputError(
+            f"--host {settings.host} lets other machines use the model, so it needs a key. "
+            f"Set {KEY_VARIABLE}, or give --api-key."
+        )
+    return key
+
+
+class Routes:
+    def __init__(self, settings: ServeSettings, key: str | None, chat: Chat, relay: Relay) -> None:
+        self._settings, self._key = settings, key
+        self._prompter, self._writer = Prompter(chat), Writer(chat, relay)
+        self._numbers, self._open = itertools.count(), 0
+        created = int(time.time())
+        self._card = {"id": settings.model, "object": "model", "created": created}
+        self._card["owned_by"] = "pmetal"
+        self.app = endpoint.application(settings.max_seq_len, self._authorise)
+        self.app.router.add_post("/v1/chat/completions", self._complete)
+        self.app.router.add_get("/v1/models", self._list_models)
+        self.app.router.add_get("/v1/models/{name:.+}", self._describe_model)
+
+    @web.middleware
+    async def _authorise(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if self._key:
+            scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+            is_right = given.isascii() and hmac.compare_digest(given, self._key)
+            if scheme.lower() != "bearer" or not is_right:
+                message = "Send the server's key as Authorization: Bearer KEY."
+                raise Refusal(401, message, "invalid_api_key")
+        elif not _is_local(request):
+            message = f"With no {KEY_VARIABLE}, only programs on the server's machine may call it."
+            raise Refusal(403, message, "not_local")
+        return await handler(request)
+
+    async def _list_models(self, request: web.Request) -> web.Response:
+        return web.json_response({"object": "list", "data": [self._card]})
+
+    async def _describe_model(self, request: web.Request) -> web.Response:
+        if request.match_info["name"] != self._settings.model:
+            raise Refusal(404, f"The one model here is {self._settings.model}.", "model_not_found")
+        return web.json_response(self._card)
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        if self._open >= self._settings.max_requests:
+            message = f"{self._open} requests are under way, which is --max-requests. Try again."
+            raise Refusal(429, message, "queue_full")
+        self._open += 1
+        try:
+            return await endpoint.complete(request, self._settings.model, self._respond)
+        finally:
+            self._open -= 1
+
+    async def _respond(self, body: ChatRequest, emit: Emit | None) -> Reply:
+        _refuse_unsupported(body)
+        settings = self._settings
+        sampling = Sampling(
+            settings.temperature if body.temperature is None else body.temperature,
+            settings.top_k if body.top_k is None else max(0, body.top_k),
+            settings.top_p if body.top_p is None else body.top_p,
+        )
+        if min(sampling.temperature, sampling.top_p) < 1e-5:  # greedy, and nothing overflows
+            sampling = Sampling(temperature=0)
+        most = settings.max_completion_length
+        length = min(most, body.max_completion_tokens or body.max_tokens or most)
+        seed = (settings.seed, next(self._numbers)) if body.seed is None else body.seed
+        request = Request(self._prompter.render(body), key_of(seed), length, sampling, True)
+        return await self._writer.write(request, body, emit)
+
+
+def _refuse_unsupported(body: ChatRequest) -> None:
+    extra = body.model_extra or {}
+    asked = [name for name in _UNSUPPORTED if extra.get(name)]
+    if extra.get("response_format") not in (None, {"type": "text"}):
+        asked.append("response_format")
+    if asked:
+        message = f"{asked[0]} is not supported. Leave it out."
+        raise Refusal(400, message, "unsupported_parameter", asked[0])
+
+
+def _is_local(request: web.Request) -> bool:
+    """A web page can make a browser post to loopback, but cannot hide which site it is."""
+    places = (f"//{request.host}", request.headers.get("Origin", "//localhost"))
+    try:
+        return all(is_loopback(urlsplit(place).hostname or "") for place in places)
+    except ValueError:
+        return False

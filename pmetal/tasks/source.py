@@ -1,0 +1,136 @@
+"""A task app as a source of groups: a problem is a seed, and a completion is an episode."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+from pmetal.config.commands import GrpoSettings
+from pmetal.errors import InputError, RunError
+from pmetal.models.chat import Chat
+from pmetal.records import Completion, Draw, Group, Problem, Prompt, Turn
+from pmetal.rollout.rows import Request
+from pmetal.tasks.addresses import app_url, choose_callback, http_url
+from pmetal.tasks.arena import Arena, Mode, Outcome
+from pmetal.tasks.background import Background, bind
+from pmetal.tasks.client import AppClient
+from pmetal.tasks.relay import Relay
+from pmetal.tasks.schema import ChatRequest
+from pmetal.tasks.writer import Emit, Reply, Write, Writer
+
+_SEEDS_THAT_PROVE_A_FAULT = 4
+_REMEDY = "See the app's own log, and check --task-env, the seeds and the callback address."
+
+
+class Seeds(Sequence[Problem]):
+    """Made on demand: there may be millions, and only the app knows what they stand for."""
+
+    def __init__(self, seeds: range) -> None:
+        self._seeds = seeds
+
+    def __len__(self) -> int:
+        return len(self._seeds)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(seed := self._seeds[index], range):
+            return Seeds(seed)
+        return Problem("", origin=f"seed {seed}", columns={"seed": seed})
+
+
+class TaskApp:
+    """Making one checks the addresses, the app's health and the key. It needs no model."""
+
+    def __init__(
+        self, settings: GrpoSettings, rank: int, ranks: int, stack: contextlib.ExitStack
+    ) -> None:
+        self.url, self._settings = app_url(settings), settings
+        callback = choose_callback(settings, rank, ranks)
+        self._client = AppClient(self.url, settings.task_timeout)
+        self._listener = stack.enter_context(bind(callback.host, callback.port, "--callback-host"))
+        self._callback_url = callback.url or http_url(
+            callback.host, self._listener.getsockname()[1]
+        )
+        self._http = stack.enter_context(Background())
+        self._http.start(self._http.resources.enter_async_context(self._client)).result()
+
+    def listen(self, chat: Chat) -> None:
+        self._arena = Arena(self._settings, chat, self._client, self._callback_url)
+        self._http.serve(self._arena.app, self._listener)
+
+    def play(
+        self, seed: int, mode: Mode, write: Write, keys: Sequence[tuple[int, ...]]
+    ) -> Future[list[Outcome]]:
+        async def play_all() -> list[Outcome]:
+            return await asyncio.gather(*(self._arena.play(seed, mode, write, k) for k in keys))
+
+        return self._http.start(play_all())
+
+    def first_prompt(self, seed: int, chat: Chat) -> Prompt:
+        """Plays an episode of empty replies, which shows that the app can call back."""
+
+        async def say_nothing(request: Request, body: ChatRequest, emit: Emit | None) -> Reply:
+            return Reply(Turn(request.prompt.ids, (min(chat.stop_ids),), (0.0,)), "", [], "stop")
+
+        [outcome] = self.play(seed, "eval", say_nothing, [()]).result()
+        if not outcome.episode.opening:
+            raise InputError(f"On seed {seed}, {outcome.failure}. {_REMEDY}")
+        return outcome.episode.opening[1]
+
+
+class TaskSource:
+    def __init__(
+        self,
+        seeds: range,
+        mode: Mode,
+        app: TaskApp,
+        chat: Chat,
+        relay: Relay,
+        group_size: int,
+        key: int,
+    ) -> None:
+        self.problems: Sequence[Problem] = Seeds(seeds)
+        self.engine = relay.engine
+        self._seeds, self._app, self._chat, self._relay = seeds, app, chat, relay
+        self._mode, self._size, self._key = mode, group_size, key
+        self._write = Writer(chat, relay).write
+        self._open: dict[Draw, tuple[int, Future[list[Outcome]]]] = {}
+        self._has_worked = False
+        self._failed: dict[int, str | None] = {}  # by seed, until an episode has worked
+
+    def start(self, draw: Draw, policy_version: int) -> None:
+        keys = [(self._key, draw.number, sample) for sample in range(self._size)]
+        playing = self._app.play(self._seeds[draw.index], self._mode, self._write, keys)
+        playing.add_done_callback(lambda _: self._relay.wake())
+        self._open[draw] = policy_version, playing
+
+    def advance(self) -> list[Group]:
+        self._relay.work()
+        done = [draw for draw, (_, playing) in self._open.items() if playing.done()]
+        groups = [self._group(draw, *self._open.pop(draw)) for draw in done]
+        if not (self._open or self._has_worked) and len(self._failed) >= _SEEDS_THAT_PROVE_A_FAULT:
+            seed = min(self._failed)
+            raise RunError(
+                f"Every episode has failed, on {len(self._failed)} seeds. On seed {seed}, "
+                f"{self._failed[seed]}. {_REMEDY}"
+            )
+        return groups
+
+    def _group(self, draw: Draw, policy_version: int, playing: Future[list[Outcome]]) -> Group:
+        outcomes, problem = playing.result(), self.problems[draw.index]
+        self._has_worked |= any(outcome.failure is None for outcome in outcomes)
+        if not self._has_worked:
+            self._failed[self._seeds[draw.index]] = outcomes[0].failure
+        openings = (outcome.episode.opening for outcome in outcomes)
+        messages, prompt = next(filter(None, openings), ([], Prompt((), "")))
+        completions = tuple(map(self._completion, outcomes))
+        problem = replace(problem, prompt=messages or "")  # for the user's own rewards
+        return Group(problem, prompt, completions, draw, policy_version)
+
+    def _completion(self, outcome: Outcome) -> Completion:
+        if outcome.failure:
+            return Completion((), "", task_failure=outcome.failure)
+        episode = outcome.episode
+        text = "\n\n".join(self._chat.decode(turn.ids) for turn in episode.turns)
+        return Completion(tuple(episode.turns), text, episode.truncated, outcome.reward)

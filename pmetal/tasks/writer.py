@@ -1,0 +1,71 @@
+"""Samples one reply, and makes a message of its tokens."""
+
+import contextlib
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from pmetal.models.chat import Chat
+from pmetal.ops.noise import key_of
+from pmetal.records import Message, Turn
+from pmetal.rollout.rows import Request
+from pmetal.tasks.relay import Relay
+from pmetal.tasks.schema import ChatRequest
+from pmetal.tasks.text import GrowingText
+from pmetal.tasks.tools import ToolCall, ToolReader
+
+Emit = Callable[[str], Awaitable[None]]  # takes the next piece of a streamed reply's content
+
+
+@dataclass(frozen=True)
+class Reply:
+    turn: Turn  # up to the token that completed a stop string, if one ended it
+    content: str
+    tool_calls: list[Message]
+    finish_reason: Literal["stop", "length", "tool_calls"]
+
+
+Write = Callable[[Request, ChatRequest, Emit | None], Awaitable[Reply]]
+
+
+class Writer:
+    """Runs on the HTTP thread, so that the engine's has only tokens to deal with."""
+
+    def __init__(self, chat: Chat, relay: Relay) -> None:
+        self._chat, self._relay = chat, relay
+
+    async def write(self, request: Request, body: ChatRequest, emit: Emit | None) -> Reply:
+        reader = ToolReader(body.offered_tools, request.prompt.opens_thinking)
+        growing = GrowingText(self._chat.decode, body.stop or ())
+        eager = bool(emit or body.stop)
+        sampled: list[tuple[int, float]] = []
+        sent = 0
+        async with contextlib.aclosing(self._relay.sample(request, eager)) as tokens:
+            async for token, logprob in tokens:
+                sampled.append((token, logprob))
+                if eager:
+                    growing.add(token)
+                if growing.is_stopped:
+                    break
+                if emit and (piece := reader.settled(growing.settled)[sent:]):
+                    sent += len(piece)
+                    await emit(piece)
+
+        ids, logprobs = zip(*sampled, strict=True)
+        content, calls = reader.split(growing.finish() if eager else self._chat.decode(ids))
+        if emit and content[sent:]:
+            await emit(content[sent:])
+        has_ended = growing.is_stopped or ids[-1] in self._chat.stop_ids
+        return Reply(
+            Turn(request.prompt.ids, ids, logprobs),
+            content,
+            [_as_message(call, key_of(request.key, "call", n)) for n, call in enumerate(calls)],
+            ("tool_calls" if calls else "stop") if has_ended else "length",
+        )
+
+
+def _as_message(call: ToolCall, key: int) -> Message:
+    """A template may show the id, so it is keyed like the noise. Mistral's wants nine letters."""
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": f"{key:016x}"[:9], "type": "function", "function": function}
