@@ -104,7 +104,8 @@ class IdeficsProcessor(Processor):
 
     def __init__(self, config: Config, options: Config, max_size: int) -> None:
         self._tile: int = options["max_image_size"]["longest_edge"]
-        largest = options["size"]["longest_edge"] if options["do_image_splitting"] else self._tile
+        splits = options.get("do_image_splitting", True)
+        largest = options["size"]["longest_edge"] if splits else self._tile
         super().__init__(config, options, min(max_size, largest))
         patches = self._tile // config["vision_config"]["patch_size"]
         self._run = self.placeholder * (patches // config.get("scale_factor", 2)) ** 2

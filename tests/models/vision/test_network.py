@@ -3,9 +3,11 @@ from dataclasses import replace
 from functools import cache
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 
+from pmetal.data.images import read_image
 from pmetal.models.adapter_import import read_adapter
 from pmetal.models.pack import Pack
 from pmetal.models.vision.features import FeatureCache
@@ -70,14 +72,24 @@ def test_swapping_a_picture_changes_only_its_own_rows_logprobs(family):
 def test_mlx_vlm_loads_the_adapter_and_takes_a_sampled_placeholder_as_text(family, tmp_path):
     from mlx_vlm.trainer import apply_lora_layers
     from mlx_vlm.utils import load_model
+    from transformers import Idefics3ImageProcessorPil, Qwen2VLImageProcessorPil
 
-    policy, (_, text, *_) = loaded(family)
+    policy, (_, text, pictured, _) = loaded(family)
     save_adapter(tmp_path, policy, checkpoint(family))
-    model = apply_lora_layers(load_model(checkpoint(family)), tmp_path)
-    completion = (72, policy.network.processor.placeholder_id, 105, 33)
-    logits = model(mx.array([text.ids + completion]), None).logits[0, len(text.ids) - 1 : -1]
-    theirs = (logits - mx.logsumexp(logits, -1, keepdims=True))[mx.arange(4), mx.array(completion)]
-    np.testing.assert_allclose(logprobs(policy, [text], completion), theirs, atol=1e-4)
+    kind, options = Qwen2VLImageProcessorPil, {}
+    if family == "idefics3":
+        kind, options = Idefics3ImageProcessorPil, {"size": {"longest_edge": 60}}
+    prepare = kind.from_pretrained(checkpoint(family), **options)
+    pixels = prepare([read_image(pictured.images[0])], return_tensors="np")
+    for prompt, ids, inputs in (
+        (pictured, COMPLETION, {name: mx.array(x) for name, x in pixels.items()}),
+        (text, (72, policy.network.processor.placeholder_id, 105), {"pixel_values": None}),
+    ):
+        # A new model each time: mlx-vlm's Qwen2-VL keeps the last call's positions.
+        model = apply_lora_layers(load_model(checkpoint(family)), tmp_path)
+        logits = model(mx.array([prompt.ids + ids]), **inputs).logits[0, len(prompt.ids) - 1 : -1]
+        theirs = nn.log_softmax(logits)[mx.arange(len(ids)), mx.array(ids)]
+        np.testing.assert_allclose(logprobs(policy, [prompt], ids), theirs, atol=1e-4)
     assert read_adapter(tmp_path, policy.model).weights.keys() == policy.weights.keys()
 
 

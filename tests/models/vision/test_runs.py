@@ -11,11 +11,12 @@ from click.testing import CliRunner
 from mlx.utils import tree_flatten
 
 from pmetal.cli.main import main
-from pmetal.config.commands import GrpoSettings
+from pmetal.config.commands import GrpoSettings, TrainSettings
 from pmetal.config.resolve import resolve
 from pmetal.models.adapter_import import read_adapter
 from pmetal.models.export import export_run
 from pmetal.models.vision.processors import IdeficsProcessor, QwenProcessor
+from pmetal.records import Problem
 from pmetal.training.preflight import ModelFiles
 from pmetal.training.run import run
 from tests import tiny
@@ -102,6 +103,19 @@ def test_full_training_changes_the_language_model_alone(rows):
     pairs = zip(tree_flatten(before.parameters()), tree_flatten(after.parameters()), strict=True)
     for (name, old), (_, new) in pairs:
         assert mx.array_equal(old, new).item() == name.startswith("vision_tower"), name
+
+
+def test_a_warm_start_learns_replies_that_only_the_pictures_tell_apart(tmp_path):
+    rows = [{"problem": "?", "image": picture((56, 56), n), "solution": "xy"[n]} for n in range(2)]
+    settings = {"model": checkpoint(), "vlm": True, "dataset": rows, "system_prompt": ""}
+    settings |= {"output": tmp_path, "max_steps": 30, "prompts_per_step": 2, "learning_rate": 3e-3}
+    run(resolve(TrainSettings, settings))
+    files = model_files("qwen2_vl")
+    policy = files.load()
+    policy.load_adapter(read_adapter(tmp_path, policy.model))
+    prompts = [files.chat.render(Problem("?", images=(row["image"],))) for row in rows]
+    scores = policy.logprobs(pack_of(prompts, tuple(b"x"), tuple(b"y")), 1.0)[0].reshape(2, 2)
+    assert scores.argmax(1).tolist() == [0, 1]
 
 
 @pytest.fixture
