@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from pmetal.records import Group, ScoredGroup
 from pmetal.reporting.progress import counting
 from pmetal.rewards.scorer import Scorer, choose_rewards
 from pmetal.rollout.assembly import build_engine, check_draft_model
+from pmetal.rollout.scheduler import Budget
 from pmetal.rollout.source import DatasetSource
 from pmetal.training.estimates import LEVEL, interval, paired_p_value, pass_at
 from pmetal.training.evaluation import try_all
@@ -130,9 +132,10 @@ def _try_each_side(
     if settings.adapter:
         read_adapter(settings.adapter)  # to refuse a bad one before the weights are fetched
     longest = max(chat.lengths(likely_longest(problems, prompt_size)))
-    work = Work(longest, settings.max_completion_length, samples, len(problems))
+    at_once = min(len(problems), math.ceil(Budget.rows / samples))
+    work = Work(longest, settings.max_completion_length, samples, at_once)
     plan = plan_memory(model.folder, settings, work)
-    device.prepare(plan.budget_bytes)
+    plan.enforce()
     dispatch.settle()
     policy = model.load(quantise=bool(settings.quantise))
     sides: dict[str, contextlib.AbstractContextManager[None]] = {"base": policy.as_reference()}
