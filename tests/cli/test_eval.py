@@ -99,6 +99,7 @@ def test_a_full_run_is_evaluated_alone(rows, tmp_path):
     assert result["model"] == str(tmp_path) and "adapter" not in result
 
 
+@pytest.mark.slow
 def test_a_vision_run_is_evaluated_with_its_pictures(tmp_path, sampled):
     tiny_vision = pytest.importorskip("tests.tiny_vision")
     for n in range(2):
