@@ -81,7 +81,9 @@ class Experience:
     def restore(self, state: Any) -> None:
         self._stream.drawn, self._shortfall = state["drawn"], state["shortfall"]
         for ahead in state["buffer"]:
-            self._buffer.append([self._collector.restore(g, ahead["step"]) for g in ahead["groups"]])
+            self._buffer.append(
+                [self._collector.restore(g, ahead["step"]) for g in ahead["groups"]]
+            )
 
     def _collect(self, tickets: list[Ticket], step: int) -> tuple[list[ScoredGroup], int]:
         """The step's groups, and the rounds that DAPO took to replace the uninformative ones.

@@ -1,0 +1,109 @@
+import json
+import shutil
+from pathlib import Path
+
+import mlx.core as mx
+import mlx_lm
+import pytest
+from click.testing import CliRunner
+
+from pmetal.cli.main import main
+from pmetal.training import assembly
+from tests.fixtures import format_1
+from tests.training import runs
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def pmetal(*arguments):
+    return CliRunner().invoke(main, arguments, catch_exceptions=False)
+
+
+def logits(model):
+    return model(mx.array([[3, 1, 4, 1, 5]]))
+
+
+def test_json_is_one_object_whatever_a_reward_prints(tmp_path):
+    Path("loud.py").write_text(
+        "def loud(completions, **columns):\n"
+        "    print('scoring')\n"
+        "    return [len(text) for text in completions]\n"
+    )
+    with runs.spawn([*runs.flags(tmp_path, reward="loud.py:loud", max_steps=1), "--json"]) as done:
+        out, err = done.communicate()
+    assert done.returncode == 0 and "scoring" in err
+    assert json.loads(out) == runs.summary(tmp_path)
+    promised = "ok method model dataset steps device kernels train_loss reward_mean wall_s"
+    assert json.loads(out).keys() >= set(promised.split())
+
+
+def test_a_dry_run_and_an_early_timeout_exit_0_and_write_nothing(tmp_path, monkeypatch):
+    runs.use_reward(monkeypatch)
+    preview = pmetal(*runs.flags(tmp_path, output=None, dry_run=True))
+    assert preview.exit_code == 0
+    assert "0+0" in preview.stdout and "output/grpo" in preview.stdout
+    late = pmetal(*runs.flags(tmp_path, output=None, timeout=1e-9))
+    assert (late.exit_code, late.stdout) == (0, "No step was taken.\n")
+    assert not Path("output").exists()
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"dataset": "absent.jsonl"}, "absent.jsonl"),
+        ({"dataset": "bad.jsonl"}, "line 2"),
+        ({"model": "./absent"}, "absent"),
+        ({"num_generations": 1}, "--num-generations must be 2 or more"),
+        ({"reward": "absent.py:f"}, "there is no file absent.py"),
+        ({"adapter": "."}, "has no adapter_config.json"),
+        ({"lora_targets": "absent"}, "the model has no 'absent'"),
+        ({"log_metrics": "bad.jsonl"}, "holds something else"),
+        ({"max_memory": 0.001}, "--max-memory"),
+    ],
+    ids=str,
+)
+def test_bad_input_exits_2_with_one_message_and_leaves_no_folder(
+    tmp_path, monkeypatch, given, message
+):
+    runs.use_reward(monkeypatch)
+    Path("bad.jsonl").write_text('{"problem": "a", "solution": "1"}\n{"problem": \n')
+    done = pmetal(*runs.flags(tmp_path, output=None, **given), "--json")
+    assert (done.exit_code, done.stdout) == (2, "")
+    assert done.stderr.count("Error: ") == 1 and message in done.stderr.partition("Error: ")[2]
+    assert not Path("output").exists()
+
+
+@pytest.mark.parametrize("mode", ["lora", "full"])
+def test_mlx_lm_loads_the_run_and_gives_the_trained_logits(tmp_path, monkeypatch, mode):
+    runs.use_reward(monkeypatch)
+    policies, make_trainable = [], assembly.make_trainable
+    monkeypatch.setattr(
+        assembly,
+        "make_trainable",
+        lambda *given: (policies.append(given[0]), make_trainable(*given)),
+    )
+    done = pmetal(*runs.flags(tmp_path, train_mode=mode, lora_alpha=5, max_steps=2))
+    assert done.stdout.startswith("2 steps in")
+
+    base = str(runs.model())
+    loaded, _ = mlx_lm.load(base, adapter_path="run") if mode == "lora" else mlx_lm.load("run")
+    trained = logits(policies[0].model)
+    assert mx.allclose(logits(loaded), trained, atol=1e-5)
+    assert not mx.allclose(logits(mlx_lm.load(base)[0]), trained, atol=1e-2)
+
+
+def test_a_run_of_format_1_resumes_reports_and_loads(tmp_path):
+    format_1.write_inputs(tmp_path)
+    shutil.copytree(format_1.RUN, "run")
+    loaded, _ = mlx_lm.load("model", adapter_path="run")
+    assert not mx.allclose(logits(loaded), logits(mlx_lm.load("model")[0]), atol=1e-3)
+    assert "reward" in pmetal("report", "run").stdout
+
+    assert pmetal("grpo", "--resume", "-o", "run", "--max-steps", "3").exit_code == 0
+    assert runs.logged_steps(tmp_path) == [1, 2, 3]
+    # The third step trains on saved groups, so no sampling comes between it and the checkpoint.
+    ours, expected = (mx.load(str(path)) for path in ("run/adapters.safetensors", format_1.NEXT))
+    assert all(mx.allclose(ours[name], expected[name], atol=1e-4) for name in expected)
