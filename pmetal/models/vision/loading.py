@@ -7,11 +7,24 @@ from mlx_vlm.utils import load_model
 from pmetal.config.sections import ModelSettings
 from pmetal.errors import InputError
 from pmetal.models import hub
+from pmetal.models.adapter import Adapter
+from pmetal.models.layer_names import in_language_model
 from pmetal.models.loading import prepare_weights, quantise_model
 from pmetal.models.lora import Switches
 from pmetal.models.policy import Policy
 from pmetal.models.vision.network import QwenNetwork, VisionNetwork
 from pmetal.models.vision.processors import Processor, QwenProcessor
+
+
+class VisionPolicy(Policy):
+    def load_adapter(self, adapter: Adapter) -> None:
+        """Cached features are right only while the tower never changes."""
+        if outside := [layer for layer in adapter.layers if not in_language_model(layer)]:
+            raise InputError(
+                f"The adapter changes {outside[0]}, but the vision tower stays frozen here. Merge "
+                "it into its base model with the tool that made it, and give that as --model."
+            )
+        super().load_adapter(adapter)
 
 
 def load_vision_policy(
@@ -37,4 +50,4 @@ def load_vision_policy(
         quantise_model(model.language_model)
     prepare_weights(model, settings.dtype, quantise=False)
     network = QwenNetwork if isinstance(processor, QwenProcessor) else VisionNetwork
-    return Policy(network(model, Switches(), processor))
+    return VisionPolicy(network(model, Switches(), processor))

@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 from functools import cache
 
@@ -8,6 +9,8 @@ import numpy as np
 import pytest
 
 from pmetal.data.images import read_image
+from pmetal.errors import InputError
+from pmetal.models.adapter import Adapter
 from pmetal.models.adapter_import import read_adapter
 from pmetal.models.pack import Pack
 from pmetal.models.vision.features import FeatureCache
@@ -134,6 +137,23 @@ def test_bfloat16_stays_bfloat16_and_near_float32(family):
     with policy.as_reference():
         exact = logprobs(policy, prompts[2:3], COMPLETION)
     np.testing.assert_allclose(low.logprobs(pack, 1.0)[0], exact, atol=0.15)
+
+
+def test_an_adapter_on_the_tower_is_refused():
+    layer = "vision_tower.blocks.0.attn.proj"
+    weights = {f"{layer}.lora_a": mx.ones((32, 2)), f"{layer}.lora_b": mx.ones((2, 32))}
+    with pytest.raises(InputError, match="the vision tower stays frozen"):
+        model_files("qwen2_vl").load().load_adapter(Adapter(weights, 1.0))
+
+
+def test_a_rotary_base_that_mlx_vlm_would_ignore_is_refused(tmp_path):
+    folder = shutil.copytree(checkpoint("idefics3"), tmp_path / "saved")
+    config = json.loads((folder / "config.json").read_text())
+    text = config["text_config"]
+    text["rope_parameters"] = {"rope_theta": text.pop("rope_theta")}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match='Add "rope_theta": 100'):
+        model_files("idefics3", model=str(folder)).load()
 
 
 def test_the_feature_cache_drops_the_least_recently_used_to_stay_within_its_bound():
