@@ -37,12 +37,14 @@ logger = logging.getLogger(__name__)
 class Course(Protocol):
     """Making one is the preflight of its rows and rewards. It loads no weights."""
 
-    method: str
     algorithm: Algorithm
     temperature: float
     model: ModelFiles
     dataset: Dataset
     work: Work
+
+    @property
+    def method(self) -> str: ...
 
     def preview(self) -> tuple[str, list[int]]:
         """For `--dry-run`: the first prompt, and the lengths of some."""

@@ -135,7 +135,7 @@ class Sampling:
         policy, work = self.models[0], self.work
         logits = 4 * policy.vocab * (8 if self.is_truncated else 4)
         scores = 3 * 4 * policy.heads * (work.prompt_tokens + work.completion_tokens)
-        each = self.positions * (logits + scores + _activations(policy))
+        each: float = self.positions * (logits + scores + _activations(policy))
         each += 3 * 4 * sum(block.state for block in policy.blocks)  # its prompt's, old and new
         if policy.is_plain:  # a row has its own copy of the prompt, and grows 256 at a time
             each += (work.prompt_tokens + 256) * policy.kv_bytes()
@@ -157,7 +157,7 @@ class Sampling:
         if policy.is_plain:
             prefill += 3 * chunk * policy.vocab * policy.width
         layers = max(1, sum(block.kv > 0 for block in policy.blocks))
-        growing = self.storage(rows) * min(0.5, 4 / layers)  # layers that are being copied
+        growing = self.storage(rows) * min(0.25, 4 / layers)  # layers that are being copied
         return int(self.storage(rows) + max(prefill, growing))
 
 

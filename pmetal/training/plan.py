@@ -170,7 +170,7 @@ def _held(
     }
     if learning:
         held["training_state"] = learning.state()
-        if not learning.rank and getattr(settings, "beta", 0):
+        if not learning.rank and getattr(settings, "beta", None):
             held["reference"] = model.weight_bytes
     if isinstance(settings, RewardSettings) and settings.reward_model:
         held["reward_model"] = process + reward_model_bytes(settings)

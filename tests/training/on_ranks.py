@@ -48,7 +48,7 @@ def launch(folder, size, command):
         **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE),
     ) as launcher:
         try:
-            # The launcher spins on a whole core until each rank's input is full, or if its own ends.
+            # The launcher spins on a core until each rank's input is full, or if its own ends.
             print(" " * 2**17, file=launcher.stdin, flush=True)
             yield launcher
         finally:
