@@ -1,0 +1,57 @@
+"""An engine that writes what a test tells it to, since a random model never calls a tool."""
+
+import contextlib
+
+from openai import OpenAI
+
+from pmetal.config.commands import ServeSettings
+from pmetal.models.chat import Chat
+from pmetal.rollout.rows import Prefix, Row
+from pmetal.tasks.background import Background, bind
+from pmetal.tasks.relay import Relay
+from pmetal.tasks.server import Routes
+from tests.tasks.threads import pumping
+from tests.tiny import checkpoint
+
+
+class ScriptedEngine:
+    """`script` gives a request's text. It is written a byte a step, and then the model stops."""
+
+    def __init__(self, chat, script):
+        self.requests = []
+        self._script, self._stop, self._rows = script, chat.tokenizer.eos_token_id, {}
+
+    @property
+    def busy(self):
+        return bool(self._rows)
+
+    def submit(self, request):
+        self.requests.append(request)
+        row = Row(request, Prefix(request.prompt))
+        self._rows[row] = [*self._script(request).encode(), self._stop][: request.max_tokens]
+        return row
+
+    def cancel(self, row):
+        del self._rows[row]
+
+    def step(self):
+        rows = list(self._rows)
+        for row in rows:
+            row.ids.append(self._rows[row].pop(0))
+            row.logprobs.append(0.0)
+            if not self._rows[row]:
+                row.finish = "stop" if row.ids[-1] == self._stop else "length"
+                del self._rows[row]
+        return rows
+
+
+@contextlib.contextmanager
+def scripted_server(script, family="qwen2", **settings):
+    settings = ServeSettings(model="tiny", **settings)
+    chat = Chat.load(checkpoint(family), settings)
+    relay = Relay(ScriptedEngine(chat, script))
+    with bind("127.0.0.1", 0, "") as listener, Background() as http, pumping(relay):
+        http.serve(Routes(settings, settings.api_key, chat, relay).app, listener)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        with OpenAI(base_url=url, api_key=settings.api_key or "unused", max_retries=0) as client:
+            yield client, relay.engine

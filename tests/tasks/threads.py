@@ -1,0 +1,33 @@
+"""A client and an engine need a thread each, and one with MLX needs the main one."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+
+def while_serving(relay, client_work):
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(client_work)
+        result.add_done_callback(lambda _: relay.wake())
+        while not result.done():
+            relay.work()
+        return result.result()
+
+
+@contextlib.contextmanager
+def pumping(relay):
+    """For an engine with no tensors."""
+    done = threading.Event()
+
+    def pump():
+        while not done.is_set():
+            relay.work()
+
+    thread = threading.Thread(target=pump)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        relay.wake()
+        thread.join()
