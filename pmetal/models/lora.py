@@ -1,7 +1,6 @@
 """LoRA layers that can be switched off, with dropout that is keyed like the sampler's noise."""
 
 import contextlib
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -50,19 +49,19 @@ class LoRA(nn.Module):
         self._salt = as_words([key_of(name)])
 
     def __call__(self, x: mx.array) -> mx.array:
-        y = self.linear(x)
         if not self.switches.enabled:
-            return y
+            return self.linear(x)
         # As matrices: with a batch axis, addmm's gradient holds [tokens, rank, outputs].
-        low = self._dropped(x).flatten(0, -2) @ self.lora_a
-        adapted = mx.addmm(y.flatten(0, -2), low, self.lora_b, self.scale)
-        return adapted.reshape(y.shape).astype(y.dtype)
+        rows = x.flatten(0, -2)
+        y = self.linear(rows)
+        adapted = mx.addmm(y, self._dropped(rows) @ self.lora_a, self.lora_b, self.scale)
+        return adapted.reshape(*x.shape[:-1], -1).astype(y.dtype)
 
     def _dropped(self, x: mx.array) -> mx.array:
         keys, rate = self.switches.token_keys, self.switches.dropout
-        if keys is None or keys.size // 2 != math.prod(x.shape[:-1]):
+        if keys is None or keys.size // 2 != len(x):
             return x
-        keys = keys.reshape(*x.shape[:-1], 2) ^ self._salt
+        keys = keys.reshape(-1, 2) ^ self._salt
         noise = random_bits(keys, mx.arange(x.shape[-1], dtype=mx.uint32))
         return x * (noise >= mx.array(int(rate * 2**32), mx.uint32)) / (1 - rate)
 

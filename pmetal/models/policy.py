@@ -1,7 +1,7 @@
 """A model that is being trained: its trainable weights, its reference, and its log-probs."""
 
-import contextlib
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
@@ -9,6 +9,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 from pmetal.errors import InputError
 from pmetal.models import lora
 from pmetal.models.adapter import Adapter
+from pmetal.models.gates import lean_gates
 from pmetal.models.network import Network
 from pmetal.models.pack import Pack
 from pmetal.models.plain import PlainNetwork
@@ -50,7 +51,7 @@ class Policy:
         cast = [(name, weights[name].astype(own.dtype)) for name, own in self.weights.items()]
         self.model.update(tree_unflatten(cast))
 
-    @contextlib.contextmanager
+    @contextmanager
     def with_weights(self, weights: Tensors) -> Iterator[None]:
         own = self.weights
         self.set_weights(weights)
@@ -59,7 +60,7 @@ class Policy:
         finally:
             self.set_weights(own)
 
-    @contextlib.contextmanager
+    @contextmanager
     def as_reference(self) -> Iterator[None]:
         """The starting policy, with no second copy of the model."""
         if self.reference is not None:
@@ -72,7 +73,7 @@ class Policy:
         finally:
             self.network.switches.enabled = True
 
-    @contextlib.contextmanager
+    @contextmanager
     def training(self) -> Iterator[None]:
         """Outside this the model is in eval mode, where Qwen3.5's kernel has no gradient."""
         self.model.train()
@@ -93,7 +94,8 @@ class Policy:
         """Log-probs and entropies of the pack's turns' tokens, end to end. `seed` keys dropout."""
         drops = self.network.switches.dropout > 0 and self.model.training
         keys = pack.token_keys(key_of(seed, "dropout")) if drops else None
-        hidden = self.network.hidden(pack.ids, pack, pack.places, keys, recompute)
+        with lean_gates(self.model) if differentiable and not recompute else nullcontext():
+            hidden = self.network.hidden(pack.ids, pack, pack.places, keys, recompute)
         logprobs, entropies = self.network.head.logprobs(
             hidden, pack.tokens, temperature, differentiable
         )
