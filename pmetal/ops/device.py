@@ -14,7 +14,7 @@ from pmetal import blas
 
 log = logging.getLogger(__name__)
 
-CACHE_SHARE = 8  # freed buffers may keep one part in this many of the budget
+CACHE_SHARE = 16  # freed buffers may keep one part in this many of the budget
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 # By controller (none in version 2): the files with the limit and the usage, and the line of

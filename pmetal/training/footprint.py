@@ -57,26 +57,26 @@ class Learning:
 
     def training_pass(self, tokens: int, recompute: bool) -> int:
         model, work = self.model, self.work
-        kept = [self._kept(block, tokens) for block in model.blocks]
+        kept = [self._kept(block, tokens, recompute) for block in model.blocks]
         working = 0.8 * max(kept) + 2 * self._scores(tokens, is_kept=False)
         if not recompute:
             stored = sum(kept)
         elif model.is_plain:  # it recomputes a whole sequence at a time
             one = min(tokens, work.prompt_tokens + work.completion_tokens)
-            stored = sum(self._kept(block, one) for block in model.blocks)
+            stored = sum(self._kept(block, one, recompute) for block in model.blocks)
         else:
             stored = len(kept) * tokens * model.hidden * model.width
             working += max(kept)
         gradients = 8 * self.trained  # the sum so far, and this pass's
         return int(gradients + stored + self._head(tokens) + max(working, self._chunks(tokens)))
 
-    def _kept(self, block: Block, tokens: int) -> float:
+    def _kept(self, block: Block, tokens: int, recompute: bool) -> float:
         """What a block's forward pass leaves for its backward pass."""
         model, prompt = self.model, self.work.prompt_tokens
         rows, padded = self._rows(tokens)
         positions = tokens + (rows - 1) * prompt if model.is_plain else tokens
-        # The gated MLP keeps five arrays of its inner size, and GELU's own graph five more.
-        numbers = (3.75 if model.has_gelu else 2) * block.outputs
+        # The MLP keeps three arrays of its inner size with lean gates, else five; with GELU, ten.
+        numbers = (3.75 if model.has_gelu else 2 if recompute else 1.5) * block.outputs
         numbers += max(0, block.inputs - 5 * model.hidden)
         each = numbers * model.width + 8 * self.rank * block.linears
         if self.rank and model.widens_adapter:

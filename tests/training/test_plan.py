@@ -187,7 +187,7 @@ def test_ample_budgets_give_one_plan(on_a_mac):
 
 
 def test_less_memory_means_fewer_rows_and_smaller_passes(on_a_mac):
-    plans = [on_a_mac(max_memory=gb, max_completion_length=512) for gb in (12, 7, 4.5)]
+    plans = [on_a_mac(max_memory=gb, max_completion_length=512) for gb in (12, 7, 4)]
     assert all(plan.peak_bytes <= plan.budget_bytes for plan in plans)
     assert plans[0].rows == 32 > plans[2].rows
     assert plans[0].rollout.kv_bytes > plans[2].rollout.kv_bytes
@@ -196,7 +196,7 @@ def test_less_memory_means_fewer_rows_and_smaller_passes(on_a_mac):
 
 
 def test_checkpointing_is_chosen_where_running_a_long_prompt_again_costs_more(on_a_mac):
-    flags = {"prompt": 1024, "max_completion_length": 128, "max_memory": 7.5}
+    flags = {"prompt": 1024, "max_completion_length": 128, "max_memory": 6.2}
     without = on_a_mac(gradient_checkpointing="off", **flags)
     assert without.pass_tokens < 1024 + 4 * 128
     assert on_a_mac(**flags).recompute
@@ -278,3 +278,14 @@ def test_a_recipe_states_the_plan_for_its_longest_prompt(on_a_mac, memory):
         f"{facts['micro_batch_tokens']} positions, "
         f"{'with' if facts['gradient_checkpointing'] else 'without'} checkpointing.\n"
     ) in path.read_text()
+
+
+@pytest.mark.parametrize("model", CONFIGS)
+def test_the_docs_state_each_models_least_budget(on_a_mac, model):
+    flags = {"vlm": True, "max_image_size": 512, "prompt": 512} if model == VISION else {}
+    cells = []
+    for mode in ("lora", "qlora", "full"):
+        with pytest.raises(InputError) as refusal:
+            on_a_mac(model, train_mode=mode, max_memory=0.1, **flags)
+        cells.append(f"{float(re.search(r'at least ([0-9.]+)', str(refusal.value))[1]):.1f}")
+    assert f"| {' | '.join(cells)} |" in (EXAMPLES.parent / "docs" / "memory.md").read_text()
