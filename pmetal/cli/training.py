@@ -54,4 +54,8 @@ def _result(summary: dict[str, Any]) -> str:
         return "No step was taken."
     outcome = f"mean loss {loss:.3f}" if reward is None else f"mean reward {reward:.3f}"
     steps = f"{summary['steps']} step{'' if summary['steps'] == 1 else 's'}"
-    return f"{steps} in {summary['wall_s']:.0f} s, {outcome}. The run is in {summary['output']}"
+    lines = [f"{steps} in {summary['wall_s']:.0f} s, {outcome}. The run is in {summary['output']}"]
+    if (scores := summary["held_out"]) and scores["step"]:
+        form = "Held-out {metric}: {before:.2f} before training, {after:.2f} after step {step}"
+        lines.append(form.format(**scores))
+    return "\n".join(lines)

@@ -25,6 +25,7 @@ def summary_of(job: Job, journal: Journal, stopper: Stopper) -> Summary:
         "kernels": dispatch.choices(),
         "train_loss": done.loss_sum / done.step if done.step else None,
         "reward_mean": done.reward_sum / done.rewarded_steps if done.rewarded_steps else None,
+        "held_out": _held_out(journal),
         "best_step": done.best_step,
         "best_score": done.best_score,
         "wall_s": stopper.elapsed,
@@ -74,6 +75,14 @@ def stopped_early(settings: TrainingSettings, folder: Path | None, stopper: Stop
         "stopped": stopper.reason,
     }
     return _stop(summary, str(stopper.reason), "The run was still loading, and wrote nothing.")
+
+
+def _held_out(journal: Journal) -> Summary | None:
+    done = journal.progress
+    if done.first_score is None or done.last_score is None:
+        return None
+    scores = {"before": done.first_score, "after": done.last_score}
+    return {"metric": done.score_name, **scores, "step": done.evaluated_step}
 
 
 def _stop(summary: Summary, reason: str, advice: str) -> Summary:

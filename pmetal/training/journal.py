@@ -28,6 +28,9 @@ class Progress:
     evaluated_step: int | None = None
     best_step: int | None = None
     best_score: float | None = None
+    score_name: str | None = None
+    first_score: float | None = None
+    last_score: float | None = None
 
 
 @dataclass(frozen=True)
@@ -86,10 +89,15 @@ class Journal:
         self.progress, self._snapshot = progress, (self._optimiser.state, self._teacher.snapshot())
 
     def record_evaluation(self, metrics: Metrics) -> None:
-        score = next(
-            (s for n in ("accuracy", "reward") if (s := metrics[f"eval/{n}"]) is not None), None
+        name = "reward" if metrics["eval/accuracy"] is None else "accuracy"
+        score = metrics[f"eval/{name}"]
+        progress = replace(
+            self.progress,
+            evaluated_step=self.step,
+            score_name=name,
+            first_score=self.progress.first_score if self.step else score,
+            last_score=score,
         )
-        progress = replace(self.progress, evaluated_step=self.step)
         if score is not None and (progress.best_score is None or score > progress.best_score):
             progress = replace(progress, best_step=self.step, best_score=score)
         if desk := self._desk:

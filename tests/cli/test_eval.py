@@ -164,6 +164,8 @@ def test_training_evaluates_from_step_0_and_keeps_the_best(rows, run):
     assert list(accuracies) == [0, 10, 20, 30, STEPS]
     summary = json.loads((run / "summary.json").read_text())
     assert summary["best_step"] == max(accuracies, key=accuracies.get) > 0
+    scores = {"before": accuracies[0], "after": accuracies[STEPS]}
+    assert summary["held_out"] == {"metric": "accuracy", **scores, "step": STEPS}
     again = result_of("eval", "--adapter", run / "best", "-d", rows, "--num-generations", 1, *SHORT)
     assert again["base"]["accuracy"] == accuracies[0]
     assert again["adapter"]["accuracy"] == max(accuracies.values())
