@@ -1,7 +1,7 @@
 """Which curves a report draws, and how a long one is shortened."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -23,7 +23,6 @@ SECTIONS = {
         Chart("reward", "Reward", "weighted total", in_terminal=True),
         Chart("eval/accuracy", "Held-out accuracy", "", is_share=True, in_terminal=True),
         Chart("eval/reward", "Held-out reward", in_terminal=True),
-        Chart("eval/loss", "Held-out loss", in_terminal=True),
         Chart("rewards/*/mean", "Reward: *", "before its weight", in_terminal=True),
         Chart("rewards/*/failures", "Failures of *", "errors and time-outs"),
         Chart("frac_reward_zero_std", "Tied groups", "they teach nothing", is_share=True),
@@ -79,12 +78,7 @@ def charts_for(runs: Sequence[History]) -> dict[str, list[Chart]]:
             ]
         before, _, after = chart.key.partition("*")
         names = {key: key.removeprefix(before).removesuffix(after) for key in found}
-        return [
-            Chart(
-                key, chart.title.replace("*", name), chart.note, chart.is_share, chart.in_terminal
-            )
-            for key, name in names.items()
-        ]
+        return [replace(chart, key=k, title=chart.title.replace("*", n)) for k, n in names.items()]
 
     shown = {
         title: [c for chart in charts for c in expand(chart)] for title, charts in sections.items()

@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-from collections import deque
 from contextlib import suppress
 from statistics import fmean
 from typing import Any, TextIO, cast
@@ -17,6 +16,7 @@ from rich.text import Text
 
 from pmetal.records import Metrics
 from pmetal.reporting.facts import RunFacts
+from pmetal.reporting.pace import Pace
 from pmetal.reporting.text import duration, figure, inert, sparkline
 
 # Metric, label, format. Whichever a step has are shown, in this order.
@@ -36,7 +36,6 @@ _COSTS = [
 _EVALUATION = [
     ("eval/accuracy", "accuracy", "{:.3f}"),
     ("eval/reward", "reward", "{:.3f}"),
-    ("eval/loss", "loss", "{:.3f}"),
     ("eval/mean_length", "length", "{:.0f}"),
     ("eval/clipped_ratio", "truncated", "{:.0%}"),
 ]
@@ -51,7 +50,7 @@ class PlainDisplay:
         self._lead = "loss" if run.method == "sft" else "reward"
         self._stream = _Unbreakable(sys.stderr)
         self._step = run.resumed_step
-        self._finished = deque([time.monotonic()], maxlen=21)  # when the latest steps did
+        self._pace = Pace(run)
 
     def step(self, metrics: Metrics) -> None:
         self._advance(metrics)
@@ -65,6 +64,7 @@ class PlainDisplay:
         self._say("  ".join(parts).rstrip())
 
     def eval(self, step: int, metrics: Metrics) -> None:
+        self._pace.evaluated(step)
         self._say("  ".join([f"eval at step {step}", *_described(metrics, _EVALUATION)]))
 
     def close(self) -> None:
@@ -72,13 +72,11 @@ class PlainDisplay:
 
     def _advance(self, metrics: Metrics) -> None:
         self._step = int(metrics.get("step") or self._step + 1)
-        self._finished.append(time.monotonic())
+        self._pace.stepped(self._step)
 
     def _time_left(self) -> str:
-        steps_left, times = self._run.total_steps - self._step, self._finished
-        if steps_left <= 0 or len(times) < 2:
-            return ""
-        return f"{duration(steps_left * (times[-1] - times[0]) / (len(times) - 1))} left"
+        seconds = self._pace.seconds_left()
+        return "" if seconds is None else f"{duration(seconds)} left"
 
     def _say(self, line: str) -> None:
         self._stream.write(inert(line) + "\n")

@@ -4,6 +4,7 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from pmetal.config.sections import WatchSettings
 from pmetal.errors import InputError, RunError
 from pmetal.records import Score
+from pmetal.reporting import pace
 from pmetal.reporting.reporter import Reporter, RunFacts, check_metrics_path
 from tests.reporting.synthetic import scored_group
 
@@ -140,6 +142,26 @@ def test_a_pipe_gets_one_plain_line_a_step(tmp_path, capsys):
     out, err = capsys.readouterr()
     steps = [line[:22] for line in err.splitlines() if not line.startswith("eval")]
     assert (out, steps) == ("", ["step 1/9  reward 0.500", "step 2/9  reward 0.500"])
+
+
+@pytest.mark.parametrize(
+    ("every", "expected"), [(None, ["23s", "22s", "21s"]), (2, ["43s", "42s", "21s"])]
+)
+def test_the_time_left_counts_each_step_and_evaluation_that_is_to_come(
+    tmp_path, capsys, monkeypatch, every, expected
+):
+    seconds = []
+    monkeypatch.setattr(pace, "time", SimpleNamespace(monotonic=lambda: sum(seconds)))
+    run = RunFacts("grpo", 4, config={"eval_every": every})
+    with Reporter(tmp_path, WatchSettings(), run) as reporter:
+        for step in range(4):
+            if step % (every or 4) == 0:
+                seconds.append(20)
+                reporter.eval(step, {"eval/accuracy": 0.5})
+            seconds.append(1)
+            reporter.step({"step": step + 1, "reward": 0.5})
+    lines = capsys.readouterr().err.splitlines()
+    assert [line.split()[-2] for line in lines if line.endswith(" left")] == expected
 
 
 def test_a_supervised_run_leads_with_loss(tmp_path, capsys):
