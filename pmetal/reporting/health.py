@@ -48,6 +48,8 @@ class Health:
         return fmean(values) if len(values) == steps else None
 
     def _no_spread(self) -> str | None:
+        if (self._mean("dynamic_sampling/kept_groups", SHORT) or 0) >= 1:
+            return None  # the share of ties counts the groups that DAPO has replaced
         if self._mean("frac_reward_zero_std", SHORT) == 1:
             steps, which = SHORT, "every group"
         elif (self._mean("frac_reward_zero_std", LONG) or 0) >= 0.9:
@@ -60,9 +62,10 @@ class Health:
         elif accuracy >= 0.9:
             cause = "The answers are all right: the problems are too easy. Use a harder --dataset."
         elif accuracy > 0.1:
+            replaces = self._config.get("dynamic_sampling")
             cause = (
                 "Each problem is always solved or never. Raise --num-generations or "
-                "--temperature, or let --dapo replace such groups."
+                f"--temperature{'' if replaces else ', or let --dapo replace such groups'}."
             )
         elif (self._mean("completions/clipped_ratio", steps) or 0) > 0.5:
             cause = "The answers are all wrong, most being cut off. Raise --max-completion-length."

@@ -23,6 +23,7 @@ def warnings_of(steps, config=None, groups=()):
         ({**TIED, ACCURACY: 0.0}, {}, "all wrong", "all right"),
         ({**TIED, ACCURACY: 1.0}, {}, "all right", "all wrong"),
         ({**TIED, ACCURACY: 0.5}, {}, "--num-generations", "all wrong"),
+        ({**TIED, ACCURACY: 0.5}, {"dynamic_sampling": True}, "--temperature", "--dapo"),
         ({"frac_reward_zero_std": 0.95, ACCURACY: 0.01}, {}, "nearly every", "all right"),
         (TIED, {}, "--reward", "all wrong"),
         ({"completions/clipped_ratio": 0.8}, {}, "--max-completion-length", "None"),
@@ -37,6 +38,12 @@ def test_a_fault_is_named_once_with_its_flag(metrics, config, said, unsaid):
     [warning] = warnings_of([metrics] * 30, config)
     assert said in warning
     assert unsaid not in warning
+
+
+def test_ties_that_dapo_replaces_are_no_fault():
+    mostly_tied = {"frac_reward_zero_std": 0.92, ACCURACY: 0.02}
+    assert not warnings_of([mostly_tied | {"dynamic_sampling/kept_groups": 3}] * 30)
+    assert warnings_of([mostly_tied | {"dynamic_sampling/kept_groups": 0}] * 30)
 
 
 def test_identical_samples_name_what_narrows_the_sampler():
