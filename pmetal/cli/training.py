@@ -28,7 +28,7 @@ def run_and_print(settings: GrpoSettings | TrainSettings, as_json: bool) -> None
     if as_json:
         print_json(summary)
     else:
-        click.echo(inert(_preview(summary) if settings.dry_run else _result(summary)))
+        click.echo(inert(_preview(summary) if "dry_run" in summary else _result(summary)))
 
 
 def _preview(summary: dict[str, Any]) -> str:

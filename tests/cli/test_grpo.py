@@ -12,6 +12,15 @@ from pmetal.training import assembly
 from tests.fixtures import format_1
 from tests.training import runs
 
+STEP_KEYS = """
+event timestamp step epoch num_tokens learning_rate loss grad_norm kl entropy clip_ratio/region_mean
+reward reward_std rewards/accuracy/mean rewards/accuracy/std rewards/accuracy/failures
+frac_reward_zero_std completions/mean_length completions/max_length completions/clipped_ratio
+rollout/tokens_per_s rollout/forward_passes rollout/kv_bytes speculative/acceptance_rate
+sampling/logp_diff_mean policy_age time/rollout_s time/reward_s time/reward_wait_s time/reference_s
+time/update_s time/step_s memory/peak_gb
+"""
+
 
 @pytest.fixture(autouse=True)
 def in_an_empty_directory(tmp_path, monkeypatch):
@@ -40,13 +49,30 @@ def test_json_is_one_object_whatever_a_reward_prints(tmp_path):
     assert json.loads(out).keys() >= set(promised.split())
 
 
+def test_a_steps_line_has_every_promised_key_and_the_run_ends_with_its_held_out_score(tmp_path):
+    given = {"reward": "accuracy", "eval_dataset": runs.write_rows("test.jsonl", 2, first=9)}
+    done = pmetal(*runs.flags(tmp_path, max_steps=1, beta=0.1, **given), "--log-metrics")
+    assert str(tmp_path / "run" / "metrics.jsonl") in done.stderr
+    assert done.stdout.endswith("Held-out accuracy: 0.00 before training, 0.00 after step 1\n")
+    (line,) = runs.lines(tmp_path, "step")
+    assert line.keys() >= set(STEP_KEYS.split())
+
+
+def test_epochs_set_the_steps_unless_max_steps_does(tmp_path, monkeypatch):
+    runs.use_reward(monkeypatch)
+    for max_steps, expected in ((None, 7), (2, 2)):
+        flags = runs.flags(tmp_path, epochs=3, max_steps=max_steps, dry_run=True)
+        assert json.loads(pmetal(*flags, "--json").stdout)["steps"] == expected
+
+
 def test_a_dry_run_and_an_early_timeout_exit_0_and_write_nothing(tmp_path, monkeypatch):
     runs.use_reward(monkeypatch)
     preview = pmetal(*runs.flags(tmp_path, output=None, dry_run=True))
     assert preview.exit_code == 0
     assert "0+0" in preview.stdout and "output/grpo" in preview.stdout
-    late = pmetal(*runs.flags(tmp_path, output=None, timeout=1e-9))
-    assert (late.exit_code, late.stdout) == (0, "No step was taken.\n")
+    for dry_run in (None, True):
+        late = pmetal(*runs.flags(tmp_path, output=None, timeout=1e-9, dry_run=dry_run))
+        assert (late.exit_code, late.stdout) == (0, "No step was taken.\n")
     assert not Path("output").exists()
 
 
@@ -62,6 +88,11 @@ def test_a_dry_run_and_an_early_timeout_exit_0_and_write_nothing(tmp_path, monke
         ({"lora_targets": "absent"}, "the model has no 'absent'"),
         ({"log_metrics": "bad.jsonl"}, "holds something else"),
         ({"max_memory": 0.001}, "--max-memory"),
+        pytest.param(
+            {"require_fused_logp": True},
+            "needs an Apple GPU",
+            marks=pytest.mark.skipif(mx.default_device() != mx.cpu, reason="the kernel is in use"),
+        ),
     ],
     ids=str,
 )
