@@ -5,6 +5,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from pmetal.ops import dispatch
 from pmetal.records import Prompt
 from pmetal.rollout.rows import Request, Sampling
 from tests.emulator import as_gpu
@@ -41,11 +42,10 @@ def test_a_ragged_batch_equals_single_rows_equals_no_cache(family):
     assert gap(policy, batch + crowded, 0.6).max() < 1e-4
 
 
+@pytest.mark.usefixtures("half_precision_experts")
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("dtype", "bits"), [("bfloat16", None), ("bfloat16", 4), ("float32", 4)])
 def test_low_precision_models_decode_as_they_do_with_no_cache(family, dtype, bits):
-    if family == "qwen3_moe" and not bits and mx.default_device() == mx.cpu:
-        pytest.skip("on a CPU, MLX multiplies unquantised experts in float32 only")
     policy = tiny_policy(family, dtype, bits)
     rows = finish(tiny_engine(policy, STOPS), requests(size=2))
     assert gap(policy, rows).mean() < (1e-4 if dtype == "float32" else 0.05)
@@ -177,7 +177,9 @@ def test_the_model_must_be_in_eval_mode():
 @pytest.mark.parametrize("kv_bits", [None, 4])
 def test_the_metal_kernels_write_what_the_twins_write(kv_bits):
     policy, asked = tiny_policy("gemma3_text"), requests([3, 9], 2, max_tokens=4, top_k=50)
-    expected = finish(tiny_engine(policy, kv_bits=kv_bits), asked)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dispatch, "use_metal", lambda variant: False)
+        expected = finish(tiny_engine(policy, kv_bits=kv_bits), asked)
     with as_gpu() as launches:
         rows = finish(tiny_engine(policy, kv_bits=kv_bits), asked)
     assert launches["sample"] and launches["attention"]

@@ -94,6 +94,7 @@ def test_lookup_drafts_from_the_problems_earlier_rollouts():
     assert engine.counts.passes == 1 + 5
 
 
+@pytest.mark.usefixtures("on_cpu")  # on an idle GPU, a wrong draft costs next to nothing
 def test_drafting_dies_down_when_it_does_not_pay():
     policy, asked = tiny_policy(), requests([5], size=2, max_tokens=300)
     plain = finish(tiny_engine(policy), asked)
