@@ -76,6 +76,8 @@ def _errors(variant: Variant, arguments: list[Any]) -> list[tuple[float, float]]
     """For each result, the largest |kernel - twin| / (1 + |twin|), and what is allowed."""
     fused, twin = _functions(variant)
     results = fused(*arguments)
+    # Apple's compiler fails here, if at all. The CPU's stream must not be waiting for the GPU then.
+    mx.eval(results)
     with mx.stream(mx.cpu):  # some GPUs multiply float32 matrices at a lower precision
         expected = twin(*map(_widen, arguments))
     if isinstance(results, mx.array):
@@ -84,7 +86,7 @@ def _errors(variant: Variant, arguments: list[Any]) -> list[tuple[float, float]]
     for result, wanted in zip(results, expected, strict=True):
         got = result.astype(mx.float32)
         gaps = mx.abs(got - wanted) / (1 + mx.abs(wanted))
-        mx.eval(gaps)  # here, where Apple's compiler can fail with an ordinary exception
+        mx.eval(gaps)  # or NumPy would, and there an error is no ordinary exception
         error = np.nan_to_num(np.array(gaps), nan=math.inf, posinf=math.inf).max()
         errors.append((float(error), TOLERANCES[result.dtype]))
     return errors

@@ -1,3 +1,4 @@
+import io
 import math
 import shutil
 
@@ -7,6 +8,7 @@ import pytest
 from pmetal.errors import InputError
 from pmetal.ops import dispatch, logprob, metal, trials
 from pmetal.ops.logprob import token_logprobs
+from pmetal.ops.trials import speedup as timed_speedup
 from tests.emulator import as_gpu, forget_choices, pretend_mac
 
 WRONG = ("entropies[row] = log_mass -", "entropies[row] = log_mass +")
@@ -108,6 +110,23 @@ def test_first_use_may_be_inside_a_backward_pass(launches, wrap):
     assert launches["logprob"] >= 6 and not dispatch._replaced
 
 
+def test_the_kernel_has_run_before_the_cpu_is_given_its_twin(monkeypatch):
+    results, pending = [], io.StringIO()
+
+    def lazy_kernel(*arguments):
+        results.extend(logprob.twin(*arguments))
+        return results
+
+    def twin(*arguments):
+        mx.export_to_dot(pending, *results)
+        return logprob.twin(*arguments)
+
+    monkeypatch.setattr(trials, "_functions", lambda variant: (lazy_kernel, twin))
+    variant = logprob.variant(mx.float32, False)
+    trials._errors(variant, trials._arguments(variant, 1, full_size=False))
+    assert pending.getvalue() and "->" not in pending.getvalue()
+
+
 def test_a_trial_leaves_the_runs_random_numbers_alone(launches):
     mx.random.seed(0)
     expected = mx.random.uniform().item()
@@ -130,7 +149,7 @@ def test_speedup_is_the_twins_time_over_the_kernels(monkeypatch, kernel):
 
     monkeypatch.setattr(trials, "_functions", lambda variant: (costing(2), costing(6)))
     monkeypatch.setattr(trials, "perf_counter", lambda: clock[0])
-    assert trials.speedup(trials.VARIANTS[kernel][0]) == 3
+    assert timed_speedup(trials.VARIANTS[kernel][0]) == 3
 
 
 def test_the_source_is_found_inside_an_installed_package(tmp_path, monkeypatch, request):
