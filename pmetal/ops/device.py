@@ -11,6 +11,7 @@ import mlx.core as mx
 import psutil
 
 from pmetal import blas
+from pmetal.ops import descriptors
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,7 @@ def blas_gflops() -> float:
 def prepare(budget_bytes: int) -> None:
     """Caps MLX's cache of freed buffers, which otherwise grows until the machine stalls."""
     mx.set_cache_limit(budget_bytes // CACHE_SHARE)
+    descriptors.raise_limit()  # an episode of a task app takes two connections
     if on_gpu():
         mx.set_wired_limit(working_set_bytes())  # or macOS pages the weights out between passes
     elif blas.load() == blas.REFERENCE:

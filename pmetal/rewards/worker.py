@@ -150,7 +150,7 @@ class _Process:
         self._waiting.clear()
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
-        with suppress(EOFError, ConnectionError):
+        with suppress(EOFError, OSError):  # macOS's ENOTCONN is no ConnectionError
             while True:
                 number, value, error = await receive(reader)
                 reply = self._waiting.pop(number, None)

@@ -17,6 +17,7 @@ from typing import Any
 import cloudpickle
 
 from pmetal.errors import PmetalError
+from pmetal.ops import descriptors
 
 START = 0  # the number of the message that says what to serve
 _LENGTH = struct.Struct("!Q")
@@ -35,6 +36,7 @@ async def receive(reader: asyncio.StreamReader) -> Any:
 def main(descriptor: int) -> None:
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
+    descriptors.raise_limit()  # an async judge may open a connection for each completion of a step
     os.set_inheritable(descriptor, False)
     channel = socket.socket(fileno=descriptor)
     with contextlib.suppress(EOFError, ConnectionError):

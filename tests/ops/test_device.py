@@ -1,3 +1,4 @@
+import resource
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -10,6 +11,7 @@ from tests.emulator import CHIP, pretend_mac
 
 @pytest.fixture(autouse=True)
 def cache_limit_restored():
+    mx.synchronize()  # a GPU frees an earlier test's arrays late
     limit = mx.set_cache_limit(0)
     yield
     mx.set_cache_limit(limit)
@@ -21,7 +23,14 @@ def test_a_mac_reports_metals_working_set_and_wires_it():
         assert device.on_gpu() and device.name() == "Emulated Apple GPU (Metal)"
         device.prepare(8 << 30)
         assert wired == [device.working_set_bytes()] == [CHIP["max_recommended_working_set_size"]]
-    assert mx.set_cache_limit(0) == 1 << 30
+    assert mx.set_cache_limit(0) == (8 << 30) // device.CACHE_SHARE
+
+
+@pytest.mark.usefixtures("few_open_files")
+def test_a_run_may_open_more_than_a_macs_256_files():
+    with pretend_mac():
+        device.prepare(1 << 30)
+    assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] >= 1024
 
 
 def test_a_mac_that_is_set_to_its_cpu_is_not_on_the_gpu():

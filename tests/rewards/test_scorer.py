@@ -1,4 +1,5 @@
 import asyncio
+import errno
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ import pytest
 
 from pmetal.errors import InputError, RunError
 from pmetal.records import Problem, Score, ScoredGroup
+from pmetal.rewards import worker
 from pmetal.rewards.scorer import FailureStreak
 from tests.rewards.groups import ORIGIN, group, scorer_of, scores, totals
 
@@ -142,6 +144,29 @@ def test_async_calls_overlap_and_a_hang_spares_the_others(caplog):
         assert run("meet", "meet", "meet") == [1, 1, 1]
         assert run("fine", "block", "fine") == [1, None, 1]
     assert [ORIGIN in record.getMessage() for record in caplog.records] == [True]
+
+
+@pytest.mark.usefixtures("few_open_files")
+def test_a_function_may_open_more_than_a_macs_256_files():
+    def judge(completions):
+        return [len([os.open(os.devnull, os.O_RDONLY) for _ in range(300)])]
+
+    with scorer_of(judge) as scorer:
+        assert totals(scorer, group("a")) == [300]
+
+
+def test_a_death_is_noticed_at_once_whatever_error_the_socket_gives(monkeypatch):
+    receive = worker.receive
+
+    async def as_on_a_mac(reader):
+        try:
+            return await receive(reader)
+        except EOFError:
+            raise OSError(errno.ENOTCONN, "Socket is not connected") from None
+
+    monkeypatch.setattr(worker, "receive", as_on_a_mac)
+    with scorer_of(obedient(), reward_timeout=5) as scorer:
+        assert "died (status 3)" in scores(scorer, group("crash"))[0].failures["obey"]
 
 
 def test_a_file_imports_its_neighbours_and_prints_to_stderr(tmp_path, capfd):
