@@ -43,7 +43,8 @@ def export_run(
 ) -> Export:
     """`model` stands in for the base model that the run names."""
     run, output = run.expanduser(), output.expanduser().resolve()
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+    finders = output / ".DS_Store"  # which macOS leaves in a folder that it has shown
+    if output.exists() and (not output.is_dir() or set(output.iterdir()) - {finders}):
         raise InputError(f"{output} is not an empty folder. Choose another -o, or remove it.")
     settings = _settings(run)
     is_full = (run / "config.json").is_file() and not (run / CONFIG_FILE).is_file()
@@ -74,6 +75,7 @@ def export_run(
             _copy_tokenizer(source, partial, trust_remote_code)
         card = model_card(format, base, settings, dtype, kept)
         (partial / "README.md").write_text(card, encoding="utf-8")
+        finders.unlink(missing_ok=True)
         partial.replace(output)
     except OSError as error:
         raise RunError(f"Cannot write {output}: {error}. Make room, or change -o.") from None

@@ -54,6 +54,7 @@ def edited_base(tmp_path, tensors=None, **config):
     return str(base)
 
 
+@pytest.mark.usefixtures("on_cpu")  # Metal may quantise a tie the other way
 @pytest.mark.parametrize(("family", "base", "format"), trained_runs.CASES)
 def test_transformers_and_peft_give_our_logits(tmp_path, out, family, base, format):
     """They were recorded from an export with this digest."""
@@ -149,6 +150,13 @@ def test_a_folder_with_files_is_never_written_to(run):
     result = export(run, "--format", "mlx", "-o", run)
     assert result.exit_code == 2 and "not an empty folder" in result.stderr
     assert files(run) == before
+
+
+def test_a_folder_that_finder_has_shown_is_still_empty(run, out):
+    out.mkdir()
+    (out / ".DS_Store").touch()
+    export_run(run, "peft", out)
+    assert "adapter_model.safetensors" in files(out)
 
 
 def test_a_full_disk_leaves_nothing_behind(tmp_path, run, out, monkeypatch):
