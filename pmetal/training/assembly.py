@@ -84,8 +84,11 @@ def _load_policy(job: Job, checkpoint: Checkpoint | None) -> Policy:
     else:
         start = read_adapter(settings.adapter, policy.model) if settings.adapter else None
     make_trainable(policy, settings, start)
-    if start or (settings.train_mode == "full" and job.course.algorithm.beta):
+    if start:  # as it was saved: a bfloat16 model's own copy is rounded
+        policy.reference = {name: start.weights[name] for name in policy.weights}
+    elif settings.train_mode == "full" and job.course.algorithm.beta:
         policy.reference = policy.weights
+    if policy.reference:
         mx.eval(policy.reference)
     return policy
 
@@ -95,7 +98,7 @@ def _first_state(policy: Policy, checkpoint: Checkpoint | None) -> OptimiserStat
         state = resuming.saved_optimiser(checkpoint)
         mx.eval(state.weights, state.m, state.v)
     else:
-        state = OptimiserState.fresh(policy.weights)
+        state = OptimiserState.fresh(policy.reference or policy.weights)
     policy.set_weights(state.weights)
     mx.reset_peak_memory()
     return state

@@ -75,6 +75,14 @@ def test_the_reference_survives_whatever_becomes_of_the_warm_start(tmp_path, fat
     assert first == 0 < last
 
 
+def test_a_warm_start_keeps_its_exact_values_in_a_bfloat16_model(tmp_path):
+    start(tmp_path / "warm", "train", max_steps=1)
+    given = {"adapter": str(tmp_path / "warm/run"), "dtype": "bfloat16", "beta": 0.1}
+    start(tmp_path, max_steps=1, learning_rate=1e-30, **given)
+    assert result(tmp_path) == result(tmp_path / "warm")
+    assert runs.lines(tmp_path, "step")[0]["kl"] == 0
+
+
 def test_an_interrupted_evaluation_is_made_up_and_logged_once(tmp_path, monkeypatch):
     held_out = [{"problem": f"{n}?"} for n in range(4)]
     (rows := tmp_path / "held.jsonl").write_text("\n".join(map(json.dumps, held_out)))
