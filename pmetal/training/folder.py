@@ -25,6 +25,13 @@ _RUN_FILES = (
     *(SUMMARY_FILE, *RESULT_FILES, adapter.CONFIG_FILE, BEST_FOLDER),
     *(checkpoint.FOLDER, METRICS, COMPLETIONS, CONFIG_FILE),
 )
+# Copied beside a whole model. Left behind, one would be read as part of the next run's model.
+_BESIDE_MODEL = (
+    *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json", "processor_config.json"),
+    *("preprocessor_config.json", "video_preprocessor_config.json"),
+)
 
 
 @contextlib.contextmanager
@@ -52,6 +59,8 @@ def clear(folder: Path) -> None:
     if (folder / CONFIG_FILE).exists():
         for tracker in ("tensorboard", "wandb"):
             shutil.rmtree(folder / tracker, ignore_errors=True)
+        for name in _BESIDE_MODEL if (folder / MODEL_FILE).exists() else ():
+            (folder / name).unlink(missing_ok=True)
     for path in _run_files(folder):
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 

@@ -72,6 +72,15 @@ def test_a_run_is_replaced_only_with_overwrite_and_only_once_its_successor_can_s
     assert not list(tmp_path.rglob("*.partial"))
 
 
+def test_nothing_of_a_whole_model_is_left_to_the_run_that_replaces_it(tmp_path):
+    model = shutil.copytree(runs.model(), tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    start(tmp_path, "train", model=str(model), train_mode="full", max_steps=1)
+    assert Path("run/chat_template.jinja").exists()
+    start(tmp_path, "train", overwrite=True, max_steps=1)
+    assert not [file.name for file in model.iterdir() if Path("run", file.name).exists()]
+
+
 def test_a_folder_that_would_be_harmed_or_cannot_be_made_is_refused():
     shutil.copytree(runs.model(), "model")
     Path("file").touch()
