@@ -106,8 +106,10 @@ class Updater:
 
     def _loss(self, weights: Tensors, one: Pass) -> tuple[mx.array, dict[str, mx.array]]:
         self.policy.set_weights(weights)
+        # An episode is never divided, and one with a context for each turn can outgrow the plan.
+        recompute = self.recompute or len(one.pack.ids) > self.pass_tokens
         logprobs, entropies = self.policy.logprobs(
-            one.pack, self.temperature, one.seed, differentiable=True, recompute=self.recompute
+            one.pack, self.temperature, one.seed, differentiable=True, recompute=recompute
         )
         loss, statistics = policy_loss(logprobs, one.baselines, one.samples, self.algorithm)
         return loss, {**statistics, "loss": loss, "entropy": entropies.sum()}

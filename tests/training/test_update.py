@@ -98,6 +98,18 @@ def test_each_turn_is_trained_in_the_context_that_it_was_sampled_in(family):
     assert relative_error(fast_gradients(policy, groups, advantages), expected) < 2e-5
 
 
+@pytest.mark.parametrize(("pass_tokens", "recomputed"), [(18, False), (17, True)])
+def test_an_episode_that_outgrows_the_planned_pass_is_checkpointed(
+    pass_tokens, recomputed, monkeypatch
+):
+    turns = [Turn(random_ids(8, seed), (5, 6), ()) for seed in range(2)]
+    policy, seen = tiny_policy(), []
+    logprobs = policy.logprobs
+    monkeypatch.setattr(policy, "logprobs", lambda *a, **k: seen.append(k) or logprobs(*a, **k))
+    fast_gradients(policy, [group_of(turns[0].context, turns)], [[1.0]], pass_tokens=pass_tokens)
+    assert [options["recompute"] for options in seen] == [recomputed]
+
+
 def test_the_metal_kernel_gives_the_same_gradients():
     policy = tiny_policy()
     with as_gpu() as launches:
