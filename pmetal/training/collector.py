@@ -80,12 +80,17 @@ class Collector:
     def _decode(self, plain: Any) -> ScoredGroup:
         scored = _SCORED.validate_python(plain)
         problem = self.source.problems[scored.group.draw.index]
+        problem = replace(problem, prompt=problem.prompt or scored.group.problem.prompt)
         prompt = replace(scored.group.prompt, images=problem.images)
         return replace(scored, group=replace(scored.group, problem=problem, prompt=prompt))
 
 
 def encode(scored: ScoredGroup) -> Any:
-    """As JSON values, without the problem and its pictures, which every reader has already."""
+    """As JSON values, without the row and its pictures, which every reader has already.
+
+    The problem's prompt is kept: a task app's is known only from its episode.
+    """
     group: Group = scored.group
-    bare = replace(group, problem=Problem(""), prompt=replace(group.prompt, images=()))
+    problem, prompt = Problem(group.problem.prompt), replace(group.prompt, images=())
+    bare = replace(group, problem=problem, prompt=prompt)
     return json.loads(json.dumps(asdict(replace(scored, group=bare)), default=str))

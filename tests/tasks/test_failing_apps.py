@@ -10,6 +10,7 @@ from pmetal.rollout.engine import Engine
 from pmetal.tasks import client
 from pmetal.tasks.background import bind
 from tests.tasks.apps import HELLO, KEY, App, completions, lines, one_turn, train
+from tests.training import runs
 
 
 @pytest.fixture(autouse=True)
@@ -94,6 +95,26 @@ def test_an_episode_that_hangs_is_left_out_of_its_group(tmp_path):
         train(app.url, tmp_path, max_steps=1, num_generations=3, task_retries=0, task_timeout=1)
     [failed] = [row for row in completions(tmp_path) if row["reward"] is None]
     assert "--task-timeout" in failed["failures"]["task"] and lines(tmp_path)[0]["grad_norm"] > 0
+
+
+def test_a_group_that_is_scored_again_on_resume_still_has_the_apps_messages(tmp_path, monkeypatch):
+    prompts = []
+
+    async def noting(group, step):
+        prompts.append(group.problem.prompt)
+        return [0] * len(group.completions)
+
+    async def first_of_each_seed_fails(order, ask):
+        reward = await one_turn(order, ask)
+        first = next(other for other in app.orders if other["env"] == order["env"])
+        return web.Response(status=422) if order is first else reward
+
+    runs.use_reward(monkeypatch, noting)
+    settings = {"reward": runs.TOY + "low_ids", "num_generations": 3, "task_seeds": "0:100"}
+    with App(first_of_each_seed_fails) as app:
+        train(app.url, tmp_path, "--async-rewards", max_steps=1, **settings)
+        train(app.url, tmp_path, "--resume", max_steps=2, **settings)
+    assert prompts == [HELLO] * (4 + 2 + 2)
 
 
 def test_a_retry_samples_what_the_first_try_did(tmp_path, undisturbed):
