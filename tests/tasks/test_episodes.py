@@ -1,7 +1,6 @@
 """Training against apps that behave."""
 
 import json
-import random
 
 import aiohttp
 import mlx.core as mx
@@ -139,12 +138,16 @@ def test_a_dry_run_shows_the_apps_first_prompt_and_loads_no_weights(tmp_path, mo
 
 
 def test_a_tiny_policy_learns_what_only_the_environments_reply_tells_it(tmp_path):
-    """The first prompt is always the same, so without the reply the best mean reward is 1/2."""
+    """The first prompt is always the same, so without the reply the best mean reward is 1/2.
+
+    With one episode at a time, timing decides no batch, and so not even the rounding.
+    """
 
     async def secret(order, ask):
-        is_heads = random.Random(order["env"]["seed"]).random() < 0.5
+        is_heads = order["env"]["seed"] % 2 == 0
+        hint = {"role": "user", "content": "HHHH" if is_heads else "tttt"}
         messages = [{"role": "user", "content": "?"}]
-        messages += [await ask(messages), {"role": "user", "content": "H" if is_heads else "t"}]
+        messages += [await ask(messages), hint]
         answer = (await ask(messages))["content"]
         return float((answer.isascii() and answer != "") == is_heads)
 
@@ -154,10 +157,10 @@ def test_a_tiny_policy_learns_what_only_the_environments_reply_tells_it(tmp_path
         train(
             *(app.url, tmp_path / "run"),
             **{"algorithm": "gspo", "chat_template": template, "max_completion_length": 1},
-            **{"max_steps": 14, "prompts_per_step": 4, "num_generations": 6, "updates_per_step": 1},
-            **{"learning_rate": 1e-2, "temperature": 0.5, "task_seeds": "0:100"},
-            **{"task_eval_seeds": "100:132", "model": checkpoint("qwen2", num_hidden_layers=1)},
+            **{"max_steps": 16, "prompts_per_step": 4, "num_generations": 8, "updates_per_step": 1},
+            **{"learning_rate": 6e-3, "lr_schedule": "linear", "temperature": 0.35},
+            **{"task_seeds": "0:100", "task_eval_seeds": "100:132", "max_concurrent_rollouts": 1},
+            **{"max_turns": 2, "model": checkpoint("qwen2", num_hidden_layers=1)},
         )
     before, after = (line["eval/reward"] for line in lines(tmp_path / "run", "eval"))
-    print("LEARNED", before, after)
     assert before < 0.65 and after > 0.9
