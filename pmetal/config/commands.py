@@ -116,7 +116,9 @@ class EvalSettings(InputSettings, QuantiseSettings, GroupSettings, EngineSetting
         return self
 
 
-class ServeSettings(ModelSettings, PromptSettings, SamplingSettings, EngineSettings):
+class ServeSettings(
+    ModelSettings, QuantiseSettings, PromptSettings, SamplingSettings, EngineSettings
+):
     """Server"""
 
     host: str = setting("127.0.0.1", "Where to listen. Any but loopback needs a key.", min_length=1)
@@ -128,9 +130,6 @@ class ServeSettings(ModelSettings, PromptSettings, SamplingSettings, EngineSetti
     )
     max_completion_length: int = setting(4096, "The default and the most for max_tokens.", ge=1)
     reasoning_rewards: bool = setting(False, "Ask for a thinking block and then an answer.")
-    quantise: bool | None = setting(
-        None, "Quantise the model at load, as qlora does. Default: as the adapter's run did."
-    )
 
 
 class ScoreSettings(DataSettings, RewardSettings):

@@ -8,4 +8,7 @@ from pmetal.errors import InputError
 def require_http(feature: str) -> None:
     """Call it before importing this package's modules, most of which need aiohttp."""
     if importlib.util.find_spec("aiohttp") is None:
-        raise InputError(f"{feature} needs aiohttp. Install it: pip install 'pmetal[serve]'")
+        raise InputError(
+            f"{feature} needs aiohttp. Install pmetal's serve extra: in its folder, run "
+            "`pip install '.[serve]'`."
+        )

@@ -151,7 +151,7 @@ def test_a_missing_extra_is_named(monkeypatch, tmp_path, command):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "aiohttp", None)
     result = CliRunner().invoke(main, [*command, "-m", FOLDER])
-    assert result.exit_code == 2 and "pmetal[serve]" in result.stderr
+    assert result.exit_code == 2 and "'.[serve]'" in result.stderr
 
 
 def test_a_run_is_served_as_it_was_loaded_and_prompted(tmp_path):
