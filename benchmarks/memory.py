@@ -72,7 +72,12 @@ def _grid(model: Path, scratch: Path, only: tuple[int, ...]) -> bool:
     for number, (prompt, group, length, flags) in enumerate(CASES, start=1):
         if only and number not in only:
             continue
-        result = _measure(model, scratch, prompt, group, length, {"max_steps": 1, **flags})
+        try:
+            result = _measure(model, scratch, prompt, group, length, {"max_steps": 1, **flags})
+        except click.ClickException as error:  # the other cases are still worth their time
+            click.echo(f"Case {number} failed: {error.message}", err=True)
+            passed = False
+            continue
         plan = result["plan"]
         planned = plan["peak_gb"] * 1e9
         arrays = planned - (plan["process_gb"] + plan["buffer_cache_gb"]) * 1e9
