@@ -13,8 +13,15 @@ from pydantic import ValidationError
 
 from pmetal.config.commands import EvalSettings, ServeSettings, TrainingSettings
 from pmetal.config.folders import CONFIG_FILE, newest_folder
-from pmetal.config.sections import ObjectiveSettings, PromptSettings, Section, VisionSettings
+from pmetal.config.sections import (
+    ObjectiveSettings,
+    PromptSettings,
+    Section,
+    TaskSettings,
+    VisionSettings,
+)
 from pmetal.errors import InputError
+from pmetal.objective.presets import PRESETS
 
 logger = logging.getLogger(__name__)
 S = TypeVar("S", bound=Section)
@@ -26,6 +33,14 @@ MAY_BE_PATHS = {
     *("dataset", "eval_dataset", "chat_template", "reward"),
 }
 ALIASES = {"max_prompt_length": "max_seq_len"}
+# Settings that apply only where one of the key's is on.
+_NEEDS = {
+    ("vlm",): ["max_image_size"],
+    ("async_rewards",): ["max_policy_age"],
+    ("speculative", "draft_model"): ["speculative_draft_tokens"],
+    ("reward_model",): ["reward_model_weight", "reward_model_max_length", "reward_model_template"],
+    ("task_url",): list(TaskSettings.model_fields),
+}
 
 
 def flag(name: str) -> str:
@@ -43,13 +58,16 @@ def resolve(
     if not config and given.get("resume") and issubclass(kind, TrainingSettings):
         saved = Path(given.get("output") or newest_folder(kind.command)) / CONFIG_FILE
         config = saved if saved.is_file() else None
-    values = (_spell_out(kind, _read(Path(config)), f" in {config}") if config else {}) | given
+    saved_values = _spell_out(kind, _read(Path(config)), f" in {config}") if config else {}
+    values = _without_overruled_preset(saved_values, given) | given
     if issubclass(kind, EvalSettings | ServeSettings):
         values = _following_the_run(kind, values)
     try:
-        return kind(**values)
+        settings = kind(**values)
     except ValidationError as error:
         raise InputError(_explain(error.errors()[0])) from None
+    _warn_of_idle(settings)
+    return settings
 
 
 def to_plain(settings: Section) -> dict[str, Any]:
@@ -59,6 +77,24 @@ def to_plain(settings: Section) -> dict[str, Any]:
         values |= asdict(settings.objective)
     plain = {name: _plain(value) for name, value in values.items() if value is not None}
     return plain | {name: _absolute(plain[name]) for name in plain.keys() & MAY_BE_PATHS}
+
+
+def _without_overruled_preset(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A run's `config.toml` spells out its preset's parts, which would override another preset."""
+    earlier = str(saved.get("algorithm"))
+    if earlier not in PRESETS or given.get("algorithm", earlier) == earlier:
+        return saved
+    parts = asdict(PRESETS[earlier]).items()
+    return {name: value for name, value in saved.items() if (name, value) not in parts}
+
+
+def _warn_of_idle(settings: Section) -> None:
+    fields = type(settings).model_fields
+    for switches, names in _NEEDS.items():
+        if not any(getattr(settings, switch, None) for switch in switches):
+            for name in (name for name in names if name in fields):
+                if getattr(settings, name) != fields[name].default:
+                    logger.warning("%s has no effect without %s.", flag(name), flag(switches[0]))
 
 
 def _following_the_run(kind: type[Section], values: dict[str, Any]) -> dict[str, Any]:

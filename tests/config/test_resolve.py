@@ -1,11 +1,13 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import tomli_w
 
 from pmetal.config.commands import EvalSettings, GrpoSettings
-from pmetal.config.resolve import resolve, to_plain
+from pmetal.config.resolve import flag, resolve, to_plain
 from pmetal.errors import InputError
+from pmetal.objective.presets import PRESETS
 
 LEAST = {"model": "m", "dataset": "d"}
 
@@ -97,3 +99,28 @@ def test_an_adapter_given_as_the_model_is_refused(run):
 def test_another_tools_adapter_needs_a_model(tmp_path):
     with pytest.raises(InputError, match="--model is required"):
         evaluation(adapter=tmp_path)
+
+
+@pytest.mark.parametrize("earlier", PRESETS)
+@pytest.mark.parametrize("later", PRESETS)
+def test_another_algorithm_over_a_runs_config_keeps_only_what_was_chosen(tmp_path, earlier, later):
+    saved = to_plain(resolve(GrpoSettings, LEAST | {"algorithm": earlier, "beta": 0.5}))
+    settings = resolve(GrpoSettings, {"algorithm": later}, save(tmp_path / "run.toml", **saved))
+    assert settings.objective == replace(PRESETS[later], beta=0.5)
+
+
+@pytest.mark.parametrize(
+    ("idle", "switch"),
+    [
+        ({"max_image_size": 512}, {"vlm": True}),
+        ({"max_policy_age": 2}, {"async_rewards": True}),
+        ({"speculative_draft_tokens": 8}, {"draft_model": "small"}),
+        ({"reward_model_max_length": 64}, {"reward_model": "judge"}),
+        ({"max_turns": 2}, {"task_url": "http://127.0.0.1:1", "dataset": None}),
+    ],
+)
+def test_a_setting_that_has_no_effect_is_named(caplog, idle, switch):
+    resolve(GrpoSettings, LEAST | idle | switch)
+    assert not caplog.text
+    resolve(GrpoSettings, LEAST | idle)
+    assert f"{flag(*idle)} has no effect without --" in caplog.text
