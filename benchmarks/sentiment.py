@@ -9,7 +9,7 @@ THINGS = ["film", "novel", "album", "hotel", "meal", "concert", "phone", "flight
 HELD_OUT = ["museum", "lecture", "car", "café", "series", "laptop", "festival", "gym"]
 OPENINGS = [
     "Review: I have to say that the {} was",
-    "A critic wrote of the {}: \"It is",
+    'A critic wrote of the {}: "It is',
     "My honest opinion of this {} is that it",
     "After two hours, the {} left me feeling",
     "We paid a lot for the {}, and",

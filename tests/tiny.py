@@ -160,7 +160,8 @@ def _checkpoint(family, dtype, bits, seed, overrides):
 
         weights = model.sanitize(weights) if hasattr(model, "sanitize") else weights
         model.load_weights(list(weights.items()))
-        model, config = quantize_model(model, config, 64, bits)
+        with mx.stream(mx.cpu):  # recorded results assume its rounding
+            model, config = quantize_model(model, config, 64, bits)
         weights = dict(tree_flatten(model.parameters()))
     metadata = {"format": "mlx" if bits else "pt"}
     mx.save_safetensors(str(folder / "model.safetensors"), weights, metadata)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -65,19 +65,6 @@ def load_dataset(settings: DataSettings, *, held_out: str | list[Row] | None = N
             *(len(no_gold), len(problems), no_gold[0]),
         )
     return Dataset(tuple(problems), source.name, columns, digest.hexdigest()[:16], bad_rows.count)
-
-
-def read_rows(
-    settings: DataSettings, *, held_out: str | list[Row] | None = None
-) -> Iterator[tuple[str, Row]]:
-    """Each row as written, with its origin, from any source that `load_dataset` takes."""
-    bad_rows = _BadRows(settings.skip_bad_rows)
-    for origin, row, _ in open_source(settings, held_out).entries:
-        if isinstance(row, BadRow):
-            bad_rows.add(origin, row)
-        else:
-            yield origin, row
-    bad_rows.report()
 
 
 @dataclass

@@ -34,19 +34,19 @@ def load_policy(folder: Path, settings: ModelSettings, quantise: bool = False) -
             f"mlx-lm cannot load {settings.model}: {reason} Choose a causal language model that "
             "it supports, or download the files again if they are damaged."
         ) from None
-    prepare_weights(model, settings.dtype, quantise)
+    prepare_weights(model, settings.dtype, model if quantise else None)
     return Policy(_route(model, config))
 
 
-def prepare_weights(model: nn.Module, dtype: str, quantise: bool) -> None:
-    """Quantises, casts, freezes and reads a lazily loaded model, a tensor at a time.
+def prepare_weights(model: nn.Module, dtype: str, quantise: nn.Module | None) -> None:
+    """Quantises the given part, casts, freezes and reads a lazily loaded model, a tensor at a time.
 
     Each is read before the GPU is asked to work on it: Metal aborts a process whose GPU has waited
     some five seconds, as it would for an embedding on an external disk.
     """
     stored = {path: module.weight for path, module in model.named_modules() if "weight" in module}
-    if quantise:
-        quantise_model(model)
+    if quantise is not None:
+        quantise_model(quantise)
     if dtype == "auto" and mx.default_device() == mx.cpu:
         dtype = "float32"  # the only type that reaches BLAS
     castable = getattr(model, "cast_predicate", None) or (lambda path: True)

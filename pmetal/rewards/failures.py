@@ -28,8 +28,9 @@ class FailureStreak:
         for name, steps in self._steps.items():
             if steps >= _STEPS:
                 latest = next(failed[name] for failed in reversed(failures) if name in failed)
+                limit = "--task-timeout" if name == "task" else "--reward-timeout"
                 raise RunError(
                     f"Reward {name} failed on half or more of the completions for {steps} steps "
-                    f"running. The latest: {latest}. Mend that, or raise --reward-timeout if it "
+                    f"running. The latest: {latest}. Mend that, or raise {limit} if it "
                     "timed out; then go on with --resume."
                 )

@@ -44,8 +44,8 @@ def assemble(
         teacher, evaluator = course.begin(policy, plan, ranks, job.total_steps)
         if checkpoint:
             teacher.restore(checkpoint.state["teacher"])
+        held_out = agreement.digest_of_rows(evaluator.source.problems) if evaluator else None
         if ranks.size > 1:
-            held_out = evaluator and agreement.digest_of_rows(evaluator.source.problems)
             adapter = start and agreement.digest_of_tensors(start)
             agreement.check_same(ranks, {"--eval-dataset": held_out, "--adapter": adapter})
 
@@ -54,11 +54,12 @@ def assemble(
         "command": settings.command,
         "model": model,
         "dataset": course.dataset.fingerprint,
+        "held_out": held_out,
         "settings": config,
         "lora_scale": policy.lora_scale,
         "budget_bytes": ranks.gather(plan.budget_bytes),
     }
-    progress = Progress(**checkpoint.state["progress"]) if checkpoint else Progress()
+    progress = resuming.saved_progress(checkpoint, held_out) if checkpoint else Progress()
     desk = None
     if job.folder:
         reporter = stack.enter_context(_open_folder(job, job.folder, config, progress.step))
@@ -96,7 +97,6 @@ def _load_policy(job: Job, checkpoint: Checkpoint | None) -> Policy:
 def _first_state(policy: Policy, checkpoint: Checkpoint | None) -> OptimiserState:
     if checkpoint:
         state = resuming.saved_optimiser(checkpoint)
-        mx.eval(state.weights, state.m, state.v)
     else:
         state = OptimiserState.fresh(policy.reference or policy.weights)
     policy.set_weights(state.weights)

@@ -6,13 +6,18 @@ from pathlib import Path
 
 from pmetal.config.commands import TrainingSettings
 from pmetal.errors import Interrupted, PmetalError, RunError
-from pmetal.ops import dispatch
+from pmetal.ops import device, dispatch
 from pmetal.training.checkpoint import newest_step
 from pmetal.training.job import Job, Summary
 from pmetal.training.journal import Journal
 from pmetal.training.stopping import TIMEOUT, Stopper, StopRequested
 
 logger = logging.getLogger(__name__)
+
+_UNKNOWN_WHILE_LOADING = (
+    *("dataset", "problems", "skipped_rows", "ranks", "memory_plan"),
+    *("train_loss", "reward_mean", "held_out", "best_step", "best_score"),
+)
 
 
 def summary_of(job: Job, journal: Journal, stopper: Stopper) -> Summary:
@@ -66,9 +71,13 @@ def conclude(job: Job, journal: Journal, stopper: Stopper, cause: BaseException 
 
 def stopped_early(settings: TrainingSettings, folder: Path | None, stopper: Stopper) -> Summary:
     """Before the run had touched its folder."""
-    summary = {
+    summary: Summary = {
         "ok": True,
+        "method": getattr(settings, "algorithm", "sft"),
         "model": settings.model,
+        "device": device.name(),
+        "kernels": {},
+        **dict.fromkeys(_UNKNOWN_WHILE_LOADING),
         "output": str(folder) if folder else None,
         "steps": newest_step(folder) if folder and settings.resume else 0,
         "wall_s": stopper.elapsed,

@@ -1,7 +1,10 @@
 """Finding the checkpoint to go on from, and checking that it belongs to this run."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
+
+import mlx.core as mx
 
 from pmetal.config.commands import InputSettings
 from pmetal.config.resolve import flag, to_plain
@@ -9,14 +12,14 @@ from pmetal.errors import InputError
 from pmetal.models.adapter import Adapter
 from pmetal.training.checkpoint import Checkpoint, load_checkpoint
 from pmetal.training.folder import RESULT_FILES
+from pmetal.training.journal import Progress
 from pmetal.training.optimiser import OptimiserState
 from pmetal.training.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
 _REMEDY = "or start a new run with another -o."
-# The saved tensors and stream mean nothing under other values. As for the algorithm, `config.toml`
-# spells out its parts, which would silently override another preset's.
+# The saved tensors, stream and waiting groups mean nothing under other values.
 _FIXED = {"train_mode", "lora_r", "lora_alpha", "lora_targets", "seed", "vlm", "algorithm"}
 _UNREMARKABLE = {"model", "dataset", "adapter", "max_steps", "epochs", "checkpoint_every"}
 
@@ -65,7 +68,16 @@ def check_content(checkpoint: Checkpoint, part: str, fingerprint: str) -> None:
 
 def saved_optimiser(checkpoint: Checkpoint) -> OptimiserState:
     weights, m, v = (checkpoint.tensors[name] for name in ("weights", "m", "v"))
+    mx.eval(weights, m, v)
     return OptimiserState(weights, m, v, checkpoint.state["updates"])
+
+
+def saved_progress(checkpoint: Checkpoint, held_out: str | None) -> Progress:
+    """`held_out` is the digest of the rows that are evaluated now."""
+    progress = Progress(**checkpoint.state["progress"])
+    if checkpoint.state.get("held_out", held_out) == held_out:
+        return progress
+    return replace(progress, best_step=None, best_score=None, first_score=None)
 
 
 def saved_start(checkpoint: Checkpoint) -> Adapter | None:

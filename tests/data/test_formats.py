@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from pmetal.config.sections import DataSettings
 from pmetal.data import formats
-from pmetal.data.dataset import read_rows
 from pmetal.data.rows import MAX_NESTING, MAX_ROW_BYTES, MIB
+from pmetal.data.sources import open_source
 from pmetal.errors import InputError
 
 PAIRS = [('Zoé said "5, then 5". Left?', "0"), ("Code?", "007"), ("Big?", "1" * 25)]
@@ -211,7 +211,7 @@ def test_any_text_survives_any_format(save, texts, suffix, encoding, packed):
     rows = [{"problem": f"<{a}>", "answer": f"<{b}>"} for a, b in texts]
     content = WRITERS[suffix](rows).encode(encoding)
     path = save(f"a.{suffix}" + ".gz" * packed, gzip.compress(content) if packed else content)
-    assert [row for _, row in read_rows(DataSettings(dataset=str(path)))] == rows
+    assert [row for _, row, _ in open_source(DataSettings(dataset=str(path)), None).entries] == rows
 
 
 @settings(with_files, max_examples=300)

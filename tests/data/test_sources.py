@@ -2,8 +2,6 @@ import json
 
 import pytest
 
-from pmetal.config.sections import DataSettings
-from pmetal.data.dataset import read_rows
 from pmetal.errors import InputError
 
 
@@ -88,8 +86,3 @@ def test_the_fingerprint_follows_the_content_and_not_the_place(load, save):
     changed = [load(save("here/a.jsonl", row.replace(old, "3"))) for old in ("1", "2", "a.png")]
     changed.append(load(save("here/a.jsonl", row), response_column="level"))
     assert len({first, *(dataset.fingerprint for dataset in changed)}) == 5
-
-
-def test_read_rows_needs_no_recognised_column(save):
-    settings = DataSettings(dataset=str(save("a.csv", "x,y\n\n1,007\n")))
-    assert list(read_rows(settings)) == [("a.csv line 3", {"x": "1", "y": "007"})]

@@ -24,7 +24,7 @@ def test_the_gpu_never_waits_for_the_disk(monkeypatch, dtype, quantise):
         evaluate(*arrays)
 
     monkeypatch.setattr(mx, "eval", noting)
-    loading.prepare_weights(model, dtype, quantise)
+    loading.prepare_weights(model, dtype, model if quantise else None)
     assert {frozenset(steps) for steps in evaluations if "Load" in steps} == {frozenset({"Load"})}
 
 

@@ -35,6 +35,7 @@ def tied(draws):
 
 
 @pytest.mark.parametrize("age", [0, 1, 3])
+@pytest.mark.usefixtures("on_cpu")
 def test_policy_versions_follow_the_lag_whatever_the_timing(tmp_path, monkeypatch, age):
     def run(name, delay):
         versions = set()

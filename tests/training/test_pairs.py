@@ -69,6 +69,7 @@ def check(folder, pair):
 
 
 @pytest.mark.parametrize("pair", [pair for pair in PAIRS if "ranks" not in pair], ids="+".join)
+@pytest.mark.usefixtures("on_cpu")
 def test_a_pair_trains(tmp_path, monkeypatch, pair):
     runs.use_reward(monkeypatch)
     runs.run_with("grpo", settings_for(tmp_path / "parts", pair))

@@ -120,6 +120,7 @@ def test_a_token_costs_what_the_cache_stores(family, bits):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.usefixtures("on_cpu")
 def test_a_training_pass_takes_about_what_is_planned(recompute):
     folder = tiny.checkpoint("qwen3", num_hidden_layers=4)
     policy = load_policy(folder, settings_for(folder))

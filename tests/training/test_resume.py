@@ -46,6 +46,7 @@ def comparable(folder):
     ],
     ids=lambda given: "+".join(given),
 )
+@pytest.mark.usefixtures("on_cpu")
 def test_four_steps_equal_two_a_resume_and_two_more(tmp_path, given):
     whole = start(tmp_path / "whole", **given)
     start(tmp_path / "parts", max_steps=2, **given)
@@ -60,6 +61,7 @@ def test_four_steps_equal_two_a_resume_and_two_more(tmp_path, given):
 
 
 @pytest.mark.parametrize("fate", ["changed", "deleted"])
+@pytest.mark.usefixtures("on_cpu")
 def test_the_reference_survives_whatever_becomes_of_the_warm_start(tmp_path, fate):
     start(tmp_path / "warm", "train", max_steps=1, lora_alpha=3)
     given = {"adapter": str(tmp_path / "warm/run"), "beta": 0.5}
@@ -83,6 +85,7 @@ def test_a_warm_start_keeps_its_exact_values_in_a_bfloat16_model(tmp_path):
     assert runs.lines(tmp_path, "step")[0]["kl"] == 0
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_an_interrupted_evaluation_is_made_up_and_logged_once(tmp_path, monkeypatch):
     held_out = [{"problem": f"{n}?"} for n in range(4)]
     (rows := tmp_path / "held.jsonl").write_text("\n".join(map(json.dumps, held_out)))
@@ -105,6 +108,18 @@ def test_an_interrupted_evaluation_is_made_up_and_logged_once(tmp_path, monkeypa
     assert comparable(tmp_path / "parts") == comparable(tmp_path / "whole")
     assert parts["best_step"] == whole["best_step"]
     assert result(tmp_path / "parts", "run/best") == result(tmp_path / "whole", "run/best")
+
+
+def test_scores_on_other_held_out_rows_are_not_compared(tmp_path, monkeypatch):
+    scores = iter([0.1, 0.9, 0.8, 0.3])
+    monkeypatch.setattr(
+        Evaluator, "measure", lambda *_: {"eval/accuracy": None, "eval/reward": next(scores)}
+    )
+    start(tmp_path, max_steps=1, eval_dataset=runs.write_rows(tmp_path / "a.jsonl", first=20))
+    moved = resume(tmp_path, max_steps=2, eval_dataset=runs.write_rows(tmp_path / "b.jsonl", 7, 20))
+    assert (moved["best_step"], moved["held_out"]["before"]) == (1, 0.1)
+    other = resume(tmp_path, max_steps=3, eval_dataset=runs.write_rows(tmp_path / "c.jsonl", 7, 40))
+    assert (other["best_step"], other["held_out"]) == (3, None)
 
 
 def test_a_resume_keeps_the_memory_plan_while_it_fits(tmp_path, monkeypatch):
@@ -252,6 +267,7 @@ def test_a_run_repeats_from_its_config_in_another_directory(tmp_path, monkeypatc
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(device.on_gpu(), reason="only a CPU repeats bit for bit")
 def test_killed_at_twenty_random_moments_a_run_reaches_the_same_adapter(tmp_path):
     given = {"max_steps": 90, "async_rewards": True, "checkpoint_every": 1}
     given |= {"eval_dataset": str(tmp_path / "held.jsonl"), "eval_every": 3, "learning_rate": 1e-4}

@@ -46,6 +46,7 @@ def before(monkeypatch, owner, name, action, call=1):
         ("SIGHUP", (Reporter, "step", 3), 3),  # a step that is being written down counts
     ],
 )
+@pytest.mark.usefixtures("on_cpu")
 def test_a_signal_saves_the_last_finished_step(tmp_path, monkeypatch, name, where, saved):
     given = {"algorithm": "gspo", "async_rewards": True}
     start(tmp_path / "whole", **given)
@@ -95,6 +96,11 @@ def test_a_stop_during_loading_is_prompt_and_touches_nothing(tmp_path, monkeypat
     assert start(tmp_path / "old", output=tmp_path / "new/run", timeout=1e-9)["steps"] == 0
     assert runs.contents(tmp_path) == kept
     assert not (tmp_path / "new").exists()
+
+
+def test_a_timeout_during_loading_gives_every_key_of_the_summary(tmp_path):
+    early, whole = start(tmp_path / "early", timeout=1e-9), start(tmp_path / "whole", max_steps=1)
+    assert early["steps"] == 0 and early.keys() == whole.keys() | {"stopped"}
 
 
 def test_a_stop_is_not_mistaken_for_the_error_that_a_library_makes_of_it():

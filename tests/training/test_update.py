@@ -65,9 +65,7 @@ def test_gradients_equal_the_naive_ones_however_the_work_is_cut(family, monkeypa
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("dtype", "bits"), [("bfloat16", None), ("bfloat16", 4), ("float32", 4)])
-def test_low_precision_gradients_equal_the_naive_ones(family, dtype, bits):
-    if family == "qwen3_moe" and not bits and mx.default_device() == mx.cpu:
-        pytest.skip("on a CPU, MLX multiplies unquantised experts in float32 only")
+def test_low_precision_gradients_equal_the_naive_ones(family, dtype, bits, half_precision_experts):
     policy = tiny_policy(family, dtype, bits)
     error = relative_error(fast_gradients(policy), naive_gradients(policy))
     assert error < (2e-5 if dtype == "float32" else 0.1)

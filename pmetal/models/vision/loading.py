@@ -9,7 +9,7 @@ from pmetal.errors import InputError
 from pmetal.models import hub
 from pmetal.models.adapter import Adapter
 from pmetal.models.layer_names import in_language_model
-from pmetal.models.loading import prepare_weights, quantise_model
+from pmetal.models.loading import prepare_weights
 from pmetal.models.lora import Switches
 from pmetal.models.policy import Policy
 from pmetal.models.vision.network import QwenNetwork, VisionNetwork
@@ -46,8 +46,6 @@ def load_vision_policy(
             f"mlx-vlm does not read rope_parameters in the config.json of {settings.model}. "
             f'Add "rope_theta": {theta} beside it.'
         )
-    if quantise:
-        quantise_model(model.language_model)
-    prepare_weights(model, settings.dtype, quantise=False)
+    prepare_weights(model, settings.dtype, model.language_model if quantise else None)
     network = QwenNetwork if isinstance(processor, QwenProcessor) else VisionNetwork
     return VisionPolicy(network(model, Switches(), processor))
