@@ -37,12 +37,12 @@ def picture(chart: Chart) -> Image.Image:
 
 
 def row(chart: Chart, image: str) -> dict[str, str]:
-    rising = [colour for colour, _ in sorted(chart, key=lambda bar: bar[1])]
+    colours = [colour for colour, _ in chart]
     return {
-        "problem": "What colour is the tallest bar?",
+        "problem": "What colour is the third bar from the left?",
         "image": image,
-        "thinking": f"From short to tall, the bars are {', '.join(rising)}.",
-        "solution": rising[-1],
+        "thinking": f"From the left, the bars are {', '.join(colours)}.",
+        "solution": colours[2],
     }
 
 

@@ -21,12 +21,12 @@ def test_the_committed_pictures_are_the_generators_and_each_is_its_own(load, tmp
     assert len(set(ours)) == 72
 
 
-def test_the_answer_is_the_colour_that_reaches_highest_and_all_are_as_common(load):
+def test_the_answer_is_the_third_bars_colour_and_all_are_as_common(load):
     colours = runpy.run_path(str(FOLDER / "generate_pictures.py"))["COLOURS"]
     for name in NAMES:
         problems = load(FOLDER / name).problems
         assert set(Counter(problem.gold for problem in problems).values()) == {len(problems) / 4}
         for problem in problems:
-            pixels = np.asarray(read_image(problem.images[0])).reshape(-1, 3)
-            highest = pixels[(pixels < 255).any(1).argmax()]
-            assert f"#{highest.tobytes().hex()}" == colours[problem.gold]
+            line = np.asarray(read_image(problem.images[0]))[205]  # crosses every bar
+            bars = list(dict.fromkeys(f"#{x.tobytes().hex()}" for x in line if x.min() < 255))
+            assert bars[2] == colours[problem.gold]
