@@ -1,17 +1,16 @@
 """pmetal as a user gets it: built, installed in a new environment, and run from elsewhere."""
 
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.programs import UV
 from tests.tiny import checkpoint
 
 ROOT = Path(__file__).parents[1]
-UV = shutil.which("uv") or ROOT / ".tools" / "bin" / "uv"
 FIND_KERNELS = """
 import pathlib, pmetal.ops
 print(*sorted(p.name for p in pathlib.Path(pmetal.ops.__file__).parent.rglob("*.metal")))

@@ -219,7 +219,9 @@ class AsyncSettings(Section):
 class TaskSettings(Section):
     """Task apps"""
 
-    task_url: str | None = setting(None, "Train on this app's episodes, in place of a dataset.")
+    task_url: str | None = setting(
+        None, "Train on this app's episodes, in place of a dataset.", min_length=1
+    )
     task_env: str | None = setting(None, "The environment's name in the app.")
     task_seeds: str = setting("0:1000", "The seeds to train on.", metavar="FIRST:END")
     task_eval_seeds: str | None = setting(

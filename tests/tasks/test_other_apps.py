@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.programs import UV
 from tests.tasks.apps import KEY, lines, train
 from tests.tasks.scripted import scripted_server
 
@@ -72,11 +72,11 @@ def test_the_calculator_app_rewards_a_policy_that_uses_it():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("uv"), reason="needs uv, to make an environment")
 def test_an_app_built_with_synth_ai_trains_unchanged(tmp_path):
     python = tmp_path / "env" / "bin" / "python"
-    subprocess.run(["uv", "venv", "-q", "-p", sys.executable, tmp_path / "env"], check=True)
-    subprocess.run(["uv", "pip", "install", "-q", "-p", python, "synth-ai==0.4.1"], check=True)
+    subprocess.run([UV, "venv", "-q", "-p", sys.executable, tmp_path / "env"], check=True)
+    packages = ["synth-ai==0.4.1", "mcp<2"]  # it cannot be imported beside a later mcp
+    subprocess.run([UV, "pip", "install", "-q", "-p", python, *packages], check=True)
     with started(python, Path(__file__).with_name("synth_app.py"), home=tmp_path) as url:
         refused = train(url, tmp_path / "run", key="wrong")
         settings = {"max_steps": 10, "num_generations": 8, "learning_rate": 3e-3}
