@@ -5,7 +5,7 @@ READY := .venv/.ready
 # One BLAS thread a worker: threads that spin while they wait for a core are many times slower.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4
 
-.PHONY: setup demo demo-vlm test test-slow lint
+.PHONY: setup demo demo-vlm test test-slow lint docs
 
 setup: $(READY)
 
@@ -26,6 +26,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)  # after a change to the settings
+	$(BIN)/python -m docs.generate
 
 # uv downloads a Python if the machine has none that is new enough.
 $(READY): pyproject.toml constraints.txt | $(UV)
