@@ -15,6 +15,7 @@ from benchmarks.trainers import run_pmetal
 from benchmarks.trainers.job import ROOT, Job, Report, Step
 
 HOME = ROOT / ".peers"
+SPARE_BYTES = 10**9  # a trainer that leaves less is stopped, before it takes the machine down
 _MLX = (
     "mlx==0.32.5; sys_platform == 'darwin'",
     "mlx[cpu]==0.32.5; sys_platform == 'linux'",
@@ -82,10 +83,12 @@ def watch(command: list[str], log: Path) -> float:
                 if time.monotonic() > listed + 0.5:  # listing costs far more than reading
                     tree, listed = [process, *process.children(recursive=True)], time.monotonic()
                 peak = max(peak, sum(member.memory_info().rss for member in tree))
+            if psutil.virtual_memory().available < SPARE_BYTES:
+                raise RuntimeError(f"stopped at {peak / 1e9:.1f} GB, as the machine ran out")
             time.sleep(0.02)
     finally:
         if process.poll() is None:
-            process.terminate()
+            process.kill()
             process.wait()
     if process.returncode:
         raise RuntimeError(f"exit status {process.returncode}; see {log}")
