@@ -13,7 +13,7 @@ import pmetal  # noqa: F401  (loads BLAS, which has to come before MLX)
 import mlx_lm
 from mlx_lm.sample_utils import make_sampler
 
-from benchmarks.trainers.workloads import SYSTEM_PROMPT
+from benchmarks.trainers.job import SYSTEM_PROMPT
 from pmetal.config.sections import EngineSettings, ModelSettings, PromptSettings
 from pmetal.models.chat import Chat
 from pmetal.models.hub import locate

@@ -1,6 +1,7 @@
 """What a trainer is asked to do, and what it reports. Peers' environments import this file."""
 
 import json
+import re
 import runpy
 import sys
 import time
@@ -13,7 +14,13 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 LORA_RANK = 16
 LORA_ALPHA = 32
-LEARNING_RATE = 1e-5
+EVAL_EVERY = 5
+ANSWER_TOKENS = 24
+SYSTEM_PROMPT = (
+    "You are a careful assistant who solves maths word problems. Think step by step, show each "
+    "calculation, and only then give the final answer as a single number on its own line "
+    "after ####."
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,11 @@ class Job:
     lean: bool  # choose the trainer's leanest settings, in place of its fastest
     seed: int
     folder: str  # for whatever the trainer writes
+    system_prompt: str = SYSTEM_PROMPT
+    learning_rate: float = 1e-5
+    # Only pmetal and TRL take these, which make the job one of learning.
+    answers: list[str] | None = None  # to the questions, for `last_number` in place of `checksum`
+    held_out: str | None = None  # a dataset, to measure on after every `EVAL_EVERY` steps
 
     @property
     def steps(self) -> int:
@@ -68,6 +80,16 @@ class Report:
 def checksum(completions: list[str], **_: Any) -> list[float]:
     """A reward that costs nothing and never ties, so that no trainer can skip a group."""
     return [zlib.crc32(text.encode()) / 2**32 for text in completions]
+
+
+def last_number(
+    completions: list[str], completion_ids: list[list[int]], solution: list[str], **_: Any
+) -> list[float]:
+    """One for a completion that ends before the limit, with the answer as its last number."""
+    return [
+        float(len(ids) < ANSWER_TOKENS and re.findall(r"\d+", text)[-1:] == [gold])
+        for text, ids, gold in zip(completions, completion_ids, solution, strict=True)
+    ]
 
 
 def gflops(multiply: Callable[[], object], size: int) -> float:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.trainers.job import (
-    LEARNING_RATE,
     LORA_ALPHA,
     LORA_RANK,
     Job,
@@ -76,7 +75,7 @@ def train(job: Job) -> Report:
         model,
         reference,
         tokenizer,
-        Adam(LEARNING_RATE),
+        Adam(job.learning_rate),
         rows,
         reward_funcs=[clock.reward],
         args=settings,

@@ -7,7 +7,6 @@ rollout starts again one row at a time; the tokens that it discards are not coun
 import time
 
 from benchmarks.trainers.job import (
-    LEARNING_RATE,
     LORA_ALPHA,
     LORA_RANK,
     Job,
@@ -34,7 +33,7 @@ def train(job: Job) -> Report:
     model, tokenizer, _ = load_policy_with_lora(job.model, lora)
     mx.eval(model.parameters())
     pad = pad_token_id_from_tokenizer(tokenizer)
-    optimizer, algorithm = Adam(LEARNING_RATE), GRPOAlgorithm()
+    optimizer, algorithm = Adam(job.learning_rate), GRPOAlgorithm()
     sampling = SamplingConfig(max_tokens=job.max_tokens, temperature=1.0, top_p=1.0, top_k=0)
     on_gpu = mx.default_device() == mx.gpu
     micro_batch = job.micro_batch(on_gpu)

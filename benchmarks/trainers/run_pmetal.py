@@ -9,20 +9,22 @@ from typing import Any
 from safetensors.numpy import load_file
 
 from benchmarks.trainers import job as shared
-from benchmarks.trainers.job import LEARNING_RATE, LORA_ALPHA, LORA_RANK, Job, Report, Step
-from benchmarks.trainers.workloads import SYSTEM_PROMPT
+from benchmarks.trainers.job import EVAL_EVERY, LORA_ALPHA, LORA_RANK, Job, Report, Step
 
 
 def command(job: Job) -> list[str]:
     dataset = Path(job.folder, "prompts.jsonl")
-    dataset.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in job.questions))
+    rows = [{"prompt": text} for text in job.questions]
+    for row, answer in zip(rows, job.answers or (), strict=False):
+        row["solution"] = answer
+    dataset.write_text("".join(json.dumps(row) + "\n" for row in rows))
     flags = {
         "model": job.model,
         "dataset": dataset,
         "output": Path(job.folder, "run"),
-        "system-prompt": SYSTEM_PROMPT,
+        "system-prompt": job.system_prompt,
         "dtype": "float32",
-        "reward": f"{shared.__file__}:checksum",
+        "reward": f"{shared.__file__}:{'last_number' if job.answers else 'checksum'}",
         "max-steps": job.steps,
         "prompts-per-step": job.prompts_per_step,
         "num-generations": job.group_size,
@@ -30,10 +32,12 @@ def command(job: Job) -> list[str]:
         "beta": job.beta,
         "lora-r": LORA_RANK,
         "lora-alpha": LORA_ALPHA,
-        "learning-rate": LEARNING_RATE,
+        "learning-rate": job.learning_rate,
         "gradient-checkpointing": "on" if job.lean else "auto",
         "seed": job.seed,
     }
+    if job.held_out:
+        flags |= {"eval-dataset": job.held_out, "eval-every": EVAL_EVERY}
     return [sys.executable, "-m", "pmetal", "grpo", *(f"--{k}={v}" for k, v in flags.items())]
 
 
@@ -43,7 +47,7 @@ def read(job: Job) -> Report:
     completions = _lines(run / "completions.jsonl")
     if {row["prompt"] for row in completions} != set(job.prompts):
         raise RuntimeError("pmetal's prompts are not the job's")
-    if any(line["frac_reward_zero_std"] for line in lines):
+    if not job.answers and any(line["frac_reward_zero_std"] for line in lines):
         raise RuntimeError("a group's rewards tied, which lets pmetal skip it")
     rows = Counter(row["step"] for row in completions)
     steps = [
@@ -63,6 +67,11 @@ def read(job: Job) -> Report:
         shared.mlx_gflops(),
         max(line["memory/peak_gb"] for line in lines),
     )
+
+
+def accuracies(job: Job) -> list[float]:
+    lines = _lines(Path(job.folder, "run", "metrics.jsonl"))
+    return [line["eval/accuracy"] for line in lines if line["event"] == "eval"]
 
 
 def _lines(file: Path) -> list[dict[str, Any]]:

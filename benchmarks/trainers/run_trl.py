@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.trainers.job import (
-    LEARNING_RATE,
+    EVAL_EVERY,
     LORA_ALPHA,
     LORA_RANK,
     Job,
@@ -22,6 +22,7 @@ from benchmarks.trainers.job import (
     Step,
     checksum,
     gflops,
+    last_number,
     serve,
 )
 
@@ -34,9 +35,10 @@ class Clock(TrainerCallback):
         self.lengths: list[int] = []
         self.start = 0.0
 
-    def reward(self, completions: list[str], completion_ids: list[list[int]], **_: Any) -> Any:
+    def reward(self, completion_ids: list[list[int]], **columns: Any) -> list[float]:
         self.lengths = [len(ids) for ids in completion_ids]
-        return checksum(completions)
+        rule = last_number if "solution" in columns else checksum
+        return rule(completion_ids=completion_ids, **columns)
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.start = time.perf_counter()
@@ -65,22 +67,25 @@ def train(job: Job) -> Report:
         gradient_accumulation_steps=job.rows // micro_batch,
         beta=job.beta,
         loss_type="grpo",
-        learning_rate=LEARNING_RATE,
+        learning_rate=job.learning_rate,
         lr_scheduler_type="constant",
         seed=job.seed,
         bf16=False,
         activation_checkpointing=job.lean,
         pad_to_multiple_of=None,
         logging_steps=1,
-        save_strategy="no",
+        save_strategy="steps" if job.held_out else "no",  # after the step's clock has stopped
+        save_steps=EVAL_EVERY,
+        save_only_model=True,
         report_to="none",
     )
     clock = Clock()
+    columns = {"prompt": job.prompts} | ({"solution": job.answers} if job.answers else {})
     trainer = GRPOTrainer(
         job.model,
         reward_funcs=clock.reward,
         args=settings,
-        train_dataset=Dataset.from_dict({"prompt": job.prompts}),
+        train_dataset=Dataset.from_dict(columns),
         peft_config=LoraConfig(r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules="all-linear"),
         callbacks=[clock],
     )

@@ -7,11 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-SYSTEM_PROMPT = (
-    "You are a careful assistant who solves maths word problems. Think step by step, show each "
-    "calculation, and only then give the final answer as a single number on its own line "
-    "after ####."
-)
+from benchmarks.trainers.job import SYSTEM_PROMPT
 
 
 @dataclass(frozen=True)
@@ -33,6 +29,8 @@ WORKLOADS = {
     "gsm8k": Workload(2, 8),
     "gsm8k-8x4": Workload(8, 4),
     "long-prompt": Workload(1, 8, prompt_tokens=1000),
+    "gsm8k-1x8": Workload(1, 8),
+    "gsm8k-10x8": Workload(10, 8),
     # At beta 0, so that no peer is charged for a second copy of the weights.
     "memory-8": Workload(1, 8, max_tokens=512, beta=0, steps=1, memory=True),
     "memory-32": Workload(1, 32, max_tokens=512, beta=0, steps=1, memory=True),
@@ -54,8 +52,8 @@ def questions(workload: Workload, count: int, gsm8k: Path, tokenizer: Any) -> li
     return [_lengthen(question, workload.prompt_tokens, examples, tokenizer) for question in first]
 
 
-def render(question: str, tokenizer: Any) -> str:
-    messages = [{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": question}]
+def render(question: str, tokenizer: Any, system_prompt: str = SYSTEM_PROMPT) -> str:
+    messages = [{"role": "system", "content": system_prompt}, {"role": "user", "content": question}]
     return tokenizer.apply_chat_template(
         messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
     )
