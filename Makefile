@@ -4,6 +4,8 @@ BIN := .venv/bin
 READY := .venv/.ready
 # One BLAS thread a worker: threads that spin while they wait for a core are many times slower.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4
+# Containers often set this, and then every process compiles transformers and SymPy again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo demo-vlm test test-slow lint docs
 
