@@ -19,6 +19,7 @@ RUNS = {
     "gspo": "--algorithm gspo",
     "dr-grpo": "--algorithm dr-grpo",
     "cispo": "--algorithm cispo",
+    "cispo-slower": "--algorithm cispo --learning-rate 7.5e-5",
     "kv4-speculative": "--grpo-kv-bits 4 --speculative",
     "async": "--async-rewards",
 }

@@ -1,5 +1,6 @@
 import os
 import resource
+import signal
 import tempfile
 from pathlib import Path
 
@@ -16,6 +17,9 @@ from pmetal.ops import device, dispatch, trials
 
 os.environ["MLX_ENABLE_TF32"] = "0"  # or an M5's float32 products are off by 1e-3
 tempfile.tempdir = os.path.realpath(tempfile.gettempdir())  # on a Mac, /var is a link
+# The tests send these, which nohup and a shell's background jobs start out ignoring.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
