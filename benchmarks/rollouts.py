@@ -10,6 +10,7 @@ import click
 import pmetal  # noqa: F401  (loads BLAS, which has to come before MLX)
 
 # isort: split
+import mlx.core as mx
 import mlx_lm
 from mlx_lm.sample_utils import make_sampler
 
@@ -23,10 +24,11 @@ from pmetal.ops.noise import key_of
 from pmetal.records import Problem, Prompt
 from pmetal.rollout.assembly import build_engine
 from pmetal.rollout.engine import Counts, Engine
-from pmetal.rollout.rows import Request, Sampling
+from pmetal.rollout.rows import Request, Row, Sampling
 from pmetal.rollout.scheduler import Budget
 
 LIMIT = 64
+TURN = 8  # passes
 # Prompts a batch, completions a prompt, and batches, each of other questions.
 SHAPES = {"1x4": (1, 4, 4), "2x8": (2, 8, 1), "8x8": (8, 8, 1)}
 
@@ -48,16 +50,32 @@ class Bench:
         return build_engine(self.policy, self.chat, self.settings, settings, Budget())
 
 
-def roll_out(engine, prompts, size, temperature=1.0, epoch=0, limit=LIMIT) -> tuple[Counts, list]:
+def submit(engine, prompts, size, temperature=1.0, epoch=0, limit=LIMIT) -> list[Row]:
     engine.restart()
-    rows = [
+    return [
         engine.submit(Request(prompt, key_of(epoch, prompt.ids, n), limit, Sampling(temperature)))
         for prompt in prompts
         for n in range(size)
     ]
+
+
+def roll_out(engine, prompts, size, limit=LIMIT) -> Counts:
+    submit(engine, prompts, size, limit=limit)
     while engine.busy:
         engine.step()
-    return engine.counts, [row.ids for row in rows]
+    return engine.counts
+
+
+def take_turns(*engines: Engine) -> None:
+    """Runs each for a few passes at a time, so that a slow spell of the machine falls on all."""
+    while busy := [engine for engine in engines if engine.busy]:
+        for engine in busy:
+            for _ in range(TURN):
+                if engine.busy:
+                    engine.step()
+            began = time.perf_counter()
+            mx.synchronize()  # the pass that it has queued ahead is its own cost
+            engine.counts.seconds += time.perf_counter() - began
 
 
 @click.group(help=__doc__)
@@ -75,7 +93,7 @@ def main(context, model, data):
 @click.pass_obj
 def batching(bench, batch_size):
     """8 prompts x 8 completions, against mlx-lm's batch_generate on the same model object."""
-    counts, _ = roll_out(bench.engine(), bench.prompts, 8)
+    counts = roll_out(bench.engine(), bench.prompts, 8)
     ours = counts.tokens / counts.seconds
     print("| Engine | Passes | Positions | Tokens | Seconds | Tokens/s | pmetal is |")
     print("|---|--:|--:|--:|--:|--:|--:|")
@@ -118,11 +136,11 @@ def batching(bench, batch_size):
 @click.option("--draft-model")
 @click.pass_obj
 def speculation(bench, shape, temperature, draft_tokens, draft_model):
-    """Two epochs, each batch decoded plainly and with drafts in turn, from the same noise."""
+    """Two epochs, each batch decoded plainly and with drafts by turns, from the same noise."""
     print(
         "| Batch | Temperature | Epoch | Plain passes | Passes | Plain s | Seconds | Speed ", end=""
     )
-    print("| Acceptance | Same text |\n|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|")
+    print("| Drafted | Acceptance | Same text |\n|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|--:|")
     for name, heat in ((name, heat) for name in shape for heat in temperature):
         prompts, size, batches = SHAPES[name]
         drafting = bench.engine(
@@ -132,18 +150,18 @@ def speculation(bench, shape, temperature, draft_tokens, draft_model):
             plain, fast, same = [], [], []
             for first in range(0, prompts * batches, prompts):
                 work = (bench.prompts[first : first + prompts], size, heat, epoch)
-                (a, expected), (b, written) = (
-                    roll_out(bench.engine(), *work),
-                    roll_out(drafting, *work),
-                )
-                plain, fast = [*plain, a], [*fast, b]
-                same += [x == y for x, y in zip(expected, written, strict=True)]
+                engine = bench.engine()
+                expected, written = submit(engine, *work), submit(drafting, *work)
+                take_turns(engine, drafting)
+                plain, fast = [*plain, engine.counts], [*fast, drafting.counts]
+                same += [x.ids == y.ids for x, y in zip(expected, written, strict=True)]
             passes = [sum(counts.passes for counts in side) for side in (plain, fast)]
             seconds = [sum(counts.seconds for counts in side) for side in (plain, fast)]
-            rate = sum(c.accepted for c in fast) / max(1, sum(c.drafted for c in fast))
+            drafted = sum(counts.drafted for counts in fast)
+            rate = sum(counts.accepted for counts in fast) / max(1, drafted)
             print(
                 f"| {name} | {heat} | {epoch} | {passes[0]} | {passes[1]} | {seconds[0]:.1f} "
-                f"| {seconds[1]:.1f} | {seconds[0] / seconds[1]:.2f}x | {rate:.2f} "
+                f"| {seconds[1]:.1f} | {seconds[0] / seconds[1]:.2f}x | {drafted} | {rate:.2f} "
                 f"| {sum(same)}/{len(same)} |",
                 flush=True,
             )
@@ -156,7 +174,7 @@ def kv(bench):
 
     def peak(prompt, size, limit, **options):
         engine = bench.engine(**options)
-        return roll_out(engine, [prompt], size, limit=limit)[0].kv_bytes
+        return roll_out(engine, [prompt], size, limit).kv_bytes
 
     width = bench.policy.network.decoder.norm.weight.itemsize
     sixteen = peak(bench.prompts[0], 2, 4) * 2 / width
