@@ -18,6 +18,9 @@ from pmetal.rollout.rows import Row
 _TRIAL = 8  # passes, after which drafting stops if it has lost time
 _LONGEST_REST = 512  # passes
 _LAG_SCALE = 6.0  # tokens; a row that is this far ahead counts for 1/e
+# A guess that is left out is still checked, so caution costs no knowledge.
+_PRIOR = (1.0, 4.0)  # right, of tried
+_DISCOUNT = 0.85  # on each guess's chance: a lead that is won does not always save a pass
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Drafter(Protocol):
 class Speculation:
     def __init__(self, drafter: Drafter, most: int) -> None:
         self.drafter, self._most = drafter, most
-        self._record: defaultdict[Hashable, list[float]] = defaultdict(lambda: [1.0, 2.0])
+        self._record: defaultdict[Hashable, tuple[float, float]] = defaultdict(lambda: _PRIOR)
         self._timings: deque[tuple[int, float]] = deque(maxlen=64)  # positions, seconds
         self._open: list[_Draft] = []
         self._gains: list[float] = []  # seconds, for each pass of this trial
@@ -69,10 +72,10 @@ class Speculation:
             written = draft.row.ids[draft.start :]
             for guess, token in zip(draft.guesses, written, strict=False):  # those left out too
                 right, tried = self._record[guess.evidence]
-                self._record[guess.evidence] = [
+                self._record[guess.evidence] = (
                     right * 0.99 + (guess.token == token),
                     tried * 0.99 + 1,
-                ]
+                )
             gain += (len(written) - 1) * draft.worth - draft.count * each
         self._open = []
 
@@ -85,7 +88,7 @@ class Speculation:
 
     def _chance(self, guess: Guess) -> float:
         right, tried = self._record[guess.evidence]
-        return right / tried
+        return _DISCOUNT * right / tried
 
     def _costs(self) -> tuple[float, float]:
         """A line through the recent passes. Until their sizes vary, it leans on 16 : 1."""

@@ -103,6 +103,18 @@ def test_drafting_dies_down_when_it_does_not_pay():
     assert 0 < engine.counts.drafted < 0.1 * 3 * 600
 
 
+def test_a_kind_of_guess_earns_its_place_in_a_full_batch_without_being_drafted():
+    prompt = Prompt((1,), "")
+    rows = [Row(Request(prompt, n, 99), Prefix(prompt), [7]) for n in range(16)]
+    known = [Row(row.request, row.prefix, [7] * 99) for row in rows]
+    speculation = Speculation(Oracle(known), 3)
+    assert not any(speculation.draft(rows, queue_is_empty=True).values())
+    for row in rows:
+        row.ids.append(7)
+    speculation.settle(idle_s=0, pass_s=1)
+    assert all(speculation.draft(rows, queue_is_empty=True).values())
+
+
 def test_the_lookup_index_is_bounded():
     drafter = LookupDrafter(limit=100)
     for number in range(50):
