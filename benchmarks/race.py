@@ -45,11 +45,13 @@ class Curve:
 
     def seconds_to(self, goal: float) -> float:
         """Interpolated between evaluations, and infinite for a run that never gets there."""
+        if self.accuracies[0] >= goal:
+            return 0.0
         points = list(zip(self.seconds, self.accuracies, strict=True))
         for (began, low), (ended, high) in itertools.pairwise(points):
             if low < goal <= high:
                 return began + (ended - began) * (goal - low) / (high - low)
-        return 0.0 if self.accuracies[0] >= goal else float("inf")
+        return float("inf")
 
 
 def job_for(trainer: str, seed: int, weights: Weights) -> Job:
