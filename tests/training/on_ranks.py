@@ -17,6 +17,7 @@ import pmetal  # noqa: F401  (loads BLAS, which has to come before MLX)
 
 # isort: split
 import mlx.core as mx
+import pytest
 
 from pmetal.errors import PmetalError
 from pmetal.rewards import choice
@@ -102,6 +103,7 @@ def _free_ports(count):
 
 def be_a_rank():
     link.SILENCE_S = float(sys.argv[1])
+    runs.draft_every_guess(pytest.MonkeyPatch())
     rank, in_a_worker = int(os.environ["MLX_RANK"]), choice.UserFunction
     choice.UserFunction = lambda name, *rest: (
         runs.InProcess(getattr(runs, name)) if hasattr(runs, name) else in_a_worker(name, *rest)

@@ -72,6 +72,7 @@ def check(folder, pair):
 @pytest.mark.usefixtures("on_cpu")
 def test_a_pair_trains(tmp_path, monkeypatch, pair):
     runs.use_reward(monkeypatch)
+    runs.draft_every_guess(monkeypatch)
     runs.run_with("grpo", settings_for(tmp_path / "parts", pair))
     if "resume" in pair:
         runs.resume(tmp_path / "parts", max_steps=STEPS)
