@@ -4,12 +4,11 @@ import asyncio
 import logging
 import math
 import statistics
-import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any, Self, TypeVar
+from typing import Self
 
 from pmetal.errors import InputError
 from pmetal.records import Group, Problem, Score, ScoredGroup
@@ -18,11 +17,11 @@ from pmetal.rewards.choice import choose_rewards
 from pmetal.rewards.failures import FailureStreak
 from pmetal.rewards.model import reward_model_bytes
 from pmetal.rewards.reward import Progress, Reward, Verdict, Weighted
+from pmetal.threads import LoopThread
 
 __all__ = ["FailureStreak", "Reward", "Scorer", "Weighted", "choose_rewards", "reward_model_bytes"]
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 _MOST_WARNINGS = 3  # for each reward
 
@@ -36,9 +35,9 @@ class Scorer:
         self._grader = next(graders, None) or Accuracy()
         self._warnings: Counter[str] = Counter()
         self._timed_until = 0.0
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="scorer", daemon=True)
-        self._thread.start()
+        self._loop = LoopThread("scorer")
+        for reward in (self._grader, *(weighted.reward for weighted in self.rewards)):
+            self._loop.resources.callback(reward.close)
 
     def __enter__(self) -> Self:
         return self
@@ -48,13 +47,13 @@ class Scorer:
 
     def submit(self, group: Group, step: int, max_steps: int) -> Future[ScoredGroup]:
         """Returns at once. Steps count from 1."""
-        return self._start(self._score(group, Progress(step, max_steps)))
+        return self._loop.start(self._score(group, Progress(step, max_steps)))
 
     def check(self, problems: Sequence[Problem], skip_bad_rows: bool = False) -> list[int]:
         """Finds before training what would fail during it. Returns the rows to skip."""
         faults: dict[int, str] = {}
         for weighted in self.rewards:
-            faults |= self._start(weighted.reward.check(problems)).result()
+            faults |= self._loop.start(weighted.reward.check(problems)).result()
         if faults:
             first = min(faults)
             fault = f"{problems[first].origin or f'Row {first + 1}'}: {faults[first]}"
@@ -68,28 +67,11 @@ class Scorer:
 
     def vote(self, extracted: Sequence[str | None]) -> int | None:
         """The index of an answer in the largest class of equal ones; the earliest wins a tie."""
-        return self._start(self._grader.vote(extracted)).result()
+        return self._loop.start(self._grader.vote(extracted)).result()
 
     def close(self) -> None:
         """Cancels what is unfinished, and kills the workers."""
-        if self._loop.is_closed():
-            return
-        self._start(self._stop()).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
         self._loop.close()
-
-    def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
-
-    async def _stop(self) -> None:
-        tasks = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        for reward in (self._grader, *(weighted.reward for weighted in self.rewards)):
-            reward.close()
-        await asyncio.sleep(0)  # sockets close on the loop's next turn
 
     async def _score(self, group: Group, progress: Progress) -> ScoredGroup:
         started = time.perf_counter()
