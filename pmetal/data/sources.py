@@ -67,7 +67,10 @@ def open_source(settings: DataSettings, held_out: str | list[Row] | None) -> Sou
     elif path.exists():
         chooses = split.names not in (("train",), settings.default_splits)
         if held_out is None and (chooses or settings.dataset_config):
-            log.warning("%s is one file, with no splits or configurations to choose from.", source)
+            log.warning(
+                "%s is one file, with no splits or configurations to choose from.%s",
+                *(source, " The slice applies to it." if split.start or split.stop else ""),
+            )
         entries = _beside(read_file(path, path.name, flags), path.parent)
     elif _HUB_ID.fullmatch(source) and suffix_of(source) not in SUFFIXES:
         from pmetal.data.hub import HubDataset

@@ -29,6 +29,12 @@ def test_a_slice_keeps_its_rows(load, save, split, kept):
     assert prompts(load(save("a.jsonl", lines(*"abcdefghij")), split=split)) == kept
 
 
+@pytest.mark.parametrize(("split", "notices"), [("test[:1]", 1), ("[:1]", 0)])
+def test_a_file_takes_the_slice_of_a_split_that_it_cannot_have(load, save, caplog, split, notices):
+    assert prompts(load(save("a.jsonl", lines("a", "b")), split=split)) == "a"
+    assert caplog.text.count("to choose from. The slice applies to it.") == notices
+
+
 def test_a_slice_reads_no_further(load, save):
     assert prompts(load(save("a.jsonl", lines("a") + "broken"), split="train[:1]")) == "a"
 
