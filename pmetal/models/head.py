@@ -1,6 +1,6 @@
 """From hidden states to log-probs, in float32, without ever holding a whole batch's logits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -23,7 +23,12 @@ class Head:
         return getattr(self.layer, "as_linear", self.layer)(hidden)
 
     def logprobs(
-        self, hidden: mx.array, tokens: mx.array, temperature: float, differentiable: bool
+        self,
+        hidden: mx.array,
+        tokens: mx.array,
+        temperature: float,
+        differentiable: bool,
+        chunk_rows: int = CHUNK_ROWS,
     ) -> tuple[mx.array, mx.array]:
         """Each token's log-prob, and the entropy that it was drawn from. Each is [tokens].
 
@@ -31,6 +36,7 @@ class Head:
         [tokens, hidden], and the backward pass just scales it: no logits are computed twice.
         """
         hidden = hidden.astype(mx.float32)
+        chunks = [slice(start, start + chunk_rows) for start in range(0, len(hidden), chunk_rows)]
         layer = self.layer
         dense = isinstance(layer, nn.Linear | nn.Embedding) and "bias" not in layer
         weights = [layer.weight.astype(mx.float32)] if layer is not None and dense else []
@@ -39,7 +45,7 @@ class Head:
         def forward(hidden: mx.array, *weight: mx.array) -> list[mx.array]:
             project = self._projection(*weight)
             parts: list[list[mx.array]] = []
-            for rows in _chunks(hidden):
+            for rows in chunks:
                 h = _after(hidden[rows], parts)
                 part = token_logprobs(project(h), tokens[rows], temperature, differentiable)
                 if differentiable:
@@ -54,7 +60,7 @@ class Head:
             of_weights = [mx.zeros_like(weight) for weight in weights]
             if trains_weight:
                 hidden, weight = primals
-                for rows in _chunks(hidden):
+                for rows in chunks:
                     h = _after(hidden[rows], [of_weights])
                     slope = token_logprobs(h @ weight.T, tokens[rows], temperature, True)[2]
                     of_weights = [mx.addmm(of_weights[0], slope.T, h * scale[rows])]
@@ -70,10 +76,6 @@ class Head:
 
     def _projection(self, weight: mx.array | None = None) -> Callable[[mx.array], mx.array]:
         return self if weight is None else lambda hidden: hidden @ weight.T
-
-
-def _chunks(hidden: mx.array) -> Iterator[slice]:
-    return (slice(start, start + CHUNK_ROWS) for start in range(0, len(hidden), CHUNK_ROWS))
 
 
 def _after(x: mx.array, earlier: list[list[mx.array]]) -> mx.array:

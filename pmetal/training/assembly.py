@@ -68,7 +68,11 @@ def assemble(
         desk = Desk(job.folder, reporter, writer, constants, start)
     updater = Updater(
         *(policy, optimiser, course.algorithm, ranks),
-        *(course.temperature, plan.pass_tokens, plan.recompute, settings.seed),
+        temperature=course.temperature,
+        pass_tokens=plan.pass_tokens,
+        recompute=plan.recompute,
+        seed=settings.seed,
+        chunk_rows=plan.chunk_rows,
     )
     journal = Journal(desk, teacher, optimiser, progress, settings.checkpoint_every)
     return Loop(teacher, updater, evaluator, journal, stopper, settings.max_completion_length)

@@ -40,20 +40,17 @@ class Learning:
     rank: int  # 0 when all weights are trained
     has_dropout: bool
     updates: int  # in a step
+    chunk_rows: int = CHUNK_ROWS
 
     def state(self) -> int:
         """Master weights, Adam's two moments and an adapter. Float32 is its own master copy."""
         master = 4 if self.model.width == 2 else 0
         return (8 + master + (self.model.width if self.rank else 0)) * self.trained
 
-    def snapshot(self) -> int:
-        """The journal holds the last step's state until this step's last update is made."""
-        return 12 * self.trained if self.updates > 1 else 0
-
     def optimiser(self) -> int:
         """The gradient, a new state beside the old one, and Adam's terms for some tensors."""
         largest = 0 if self.rank else self.model.largest_tensor
-        return 16 * self.trained + 4 * (self.trained // 2 + 2 * largest)
+        return self._snapshot() + 16 * self.trained + 4 * (self.trained // 2 + 2 * largest)
 
     def training_pass(self, tokens: int, recompute: bool) -> int:
         model, work = self.model, self.work
@@ -68,7 +65,12 @@ class Learning:
             stored = len(kept) * tokens * model.hidden * model.width
             working += max(kept)
         gradients = 8 * self.trained  # the sum so far, and this pass's
-        return int(gradients + stored + self._head(tokens) + max(working, self._chunks(tokens)))
+        held = self._snapshot() + gradients + stored + self._head(tokens)
+        return int(held + max(working, self._chunks(tokens)))
+
+    def _snapshot(self) -> int:
+        """The journal holds the last step's state until this step's last update is made."""
+        return 12 * self.trained if self.updates > 1 else 0
 
     def _kept(self, block: Block, tokens: int, recompute: bool) -> float:
         """What a block's forward pass leaves for its backward pass."""
@@ -115,7 +117,7 @@ class Learning:
 
     def _chunks(self, tokens: int) -> float:
         rows = min(tokens, self.work.groups * self.work.group_size * self.work.completion_tokens)
-        return 4 * self.model.vocab * min(_LOGIT_COPIES * CHUNK_ROWS, 5 * rows)
+        return 4 * self.model.vocab * min(_LOGIT_COPIES * self.chunk_rows, 5 * rows)
 
 
 @dataclass(frozen=True)

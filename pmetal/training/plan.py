@@ -21,6 +21,7 @@ from pmetal.config.sections import (
 from pmetal.errors import InputError
 from pmetal.models import hub
 from pmetal.models.adapter_import import read_adapter
+from pmetal.models.head import CHUNK_ROWS
 from pmetal.models.vision import FEATURE_CACHE_BYTES
 from pmetal.ops import device
 from pmetal.rewards.model import reward_model_bytes
@@ -34,6 +35,7 @@ _METAL_BYTES = 150_000_000  # an allowance for the driver and its compiled kerne
 _TOKENIZER_BYTES = 1000  # for each token of the vocabulary
 _EVALUATED_ROWS = 32
 _HISTORY_BYTES = 2**30
+_CHUNK_ROWS = (CHUNK_ROWS, 64, 32, 16)  # each halving reads the head's weights twice as often
 _PHASES = ("loading", "rollout", "training_pass", "optimiser_step")  # one at a time
 _OUTSIDE_MLX = ("process", "reward_model", "buffer_cache")
 
@@ -44,6 +46,7 @@ class Plan:
     rollout: Budget
     pass_tokens: int  # the most positions in a training pass
     recompute: bool  # gradient checkpointing
+    chunk_rows: int  # the positions whose logits are computed together
     rows: int  # that are sampled together when all are as long as they can be
     parts: Mapping[str, int]  # bytes
 
@@ -69,6 +72,7 @@ class Plan:
             "rollout_rows": self.rows,
             "micro_batch_tokens": self.pass_tokens,
             "gradient_checkpointing": self.recompute,
+            "logit_rows": self.chunk_rows,
             **{f"{name}_gb": round(size / 1e9, 3) for name, size in self.parts.items()},
         }
 
@@ -87,7 +91,7 @@ def plan_memory(folder: Path, settings: ModelSettings, work: Work) -> Plan:
 
     # Where nothing fits, each choice is the leanest, and the refusal gives its size.
     phases = {"loading": 2 * model.width * model.largest_tensor if model.is_quantised else 0}
-    rollout, rows, tokens, recompute = Budget(), 0, 0, False
+    rollout, rows, tokens, recompute, chunk_rows = Budget(), 0, 0, False, 0
     if sampling:
         most = min(Budget.rows, sampling.work.groups * sampling.work.group_size)
         rows = next((n for n in range(most, 0, -1) if sampling.rollout(n) <= room), 1)
@@ -95,13 +99,17 @@ def plan_memory(folder: Path, settings: ModelSettings, work: Work) -> Plan:
         rollout = Budget(most, *sizes, Budget.prefill_tokens, history)
         phases["rollout"] = sampling.rollout(rows)
     if learning and isinstance(settings, WeightSettings):
-        tokens, recompute = _passes(learning, settings.gradient_checkpointing, room)
-        phases["training_pass"] = learning.training_pass(tokens, recompute) + learning.snapshot()
-        phases["optimiser_step"] = learning.optimiser() + learning.snapshot()
+        for chunk_rows in _CHUNK_ROWS:  # a smaller chunk is the last resort
+            learning = replace(learning, chunk_rows=chunk_rows)
+            tokens, recompute = _passes(learning, settings.gradient_checkpointing, room)
+            phases["training_pass"] = learning.training_pass(tokens, recompute)
+            if phases["training_pass"] <= room:
+                break
+        phases["optimiser_step"] = learning.optimiser()
 
     parts = {name: int(size) for name, size in (held | phases).items() if size}
     parts["buffer_cache"] = _peak(parts) // (device.CACHE_SHARE - 1)
-    plan = Plan(budget, rollout, tokens, recompute, rows, parts)
+    plan = Plan(budget, rollout, tokens, recompute, chunk_rows, rows, parts)
     if max(phases.values()) > room:
         raise InputError(_refusal(plan, settings, model, work))
     return plan
@@ -205,7 +213,7 @@ def _passes(learning: Learning, checkpointing: str, room: int) -> tuple[int, boo
         return positions * ((2 if learning.rank else 3) + recompute)
 
     def size(choice: tuple[int, bool]) -> int:
-        return learning.training_pass(*choice) + learning.snapshot()
+        return learning.training_pass(*choice)
 
     choices = [(tokens, recompute) for recompute in modes for tokens in sizes]
     fitting = [choice for choice in choices if size(choice) <= room]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
+from pmetal.models.head import CHUNK_ROWS
 from pmetal.models.pack import Pack
 from pmetal.models.policy import Policy
 from pmetal.models.tensors import Tensors
@@ -44,6 +45,7 @@ class Updater:
     pass_tokens: int = 2**30
     recompute: bool = False
     seed: int = 0
+    chunk_rows: int = CHUNK_ROWS
 
     def step(self, batches: Sequence[Batch], step: int) -> Metrics:
         began = time.perf_counter()
@@ -106,15 +108,23 @@ class Updater:
 
     def _loss(self, weights: Tensors, one: Pass) -> tuple[mx.array, dict[str, mx.array]]:
         self.policy.set_weights(weights)
-        # An episode is never divided, and one with a context for each turn can outgrow the plan.
-        recompute = self.recompute or len(one.pack.ids) > self.pass_tokens
-        logprobs, entropies = self.policy.logprobs(
-            one.pack, self.temperature, one.seed, differentiable=True, recompute=recompute
-        )
+        logprobs, entropies = self._forward(one, differentiable=True)
         loss, statistics = policy_loss(logprobs, one.baselines, one.samples, self.algorithm)
         return loss, {**statistics, "loss": loss, "entropy": entropies.sum()}
 
     def _logprobs(self, one: Pass) -> mx.array:
-        logprobs, _ = self.policy.logprobs(one.pack, self.temperature, one.seed)
+        logprobs, _ = self._forward(one, differentiable=False)
         mx.eval(logprobs)
         return logprobs
+
+    def _forward(self, one: Pass, differentiable: bool) -> tuple[mx.array, mx.array]:
+        # An episode is never divided, and one with a context for each turn can outgrow the plan.
+        recompute = self.recompute or len(one.pack.ids) > self.pass_tokens
+        return self.policy.logprobs(
+            one.pack,
+            self.temperature,
+            one.seed,
+            differentiable=differentiable,
+            recompute=differentiable and recompute,
+            chunk_rows=self.chunk_rows,
+        )

@@ -9,6 +9,7 @@ import pytest
 from pmetal.config.commands import EvalSettings, GrpoSettings, ServeSettings, TrainSettings
 from pmetal.config.resolve import resolve
 from pmetal.errors import InputError
+from pmetal.models import head
 from pmetal.models.adapter import Adapter, write_adapter
 from pmetal.models.loading import load_policy
 from pmetal.ops import device
@@ -18,6 +19,7 @@ from pmetal.training.footprint import Learning
 from pmetal.training.plan import Work, plan_memory
 from pmetal.training.sizes import Sizes, Tower
 from tests import tiny
+from tests.training import runs
 
 # isort: split
 import mlx.core as mx
@@ -203,6 +205,13 @@ def test_checkpointing_is_chosen_where_running_a_long_prompt_again_costs_more(on
     assert on_a_mac(**flags).recompute
 
 
+def test_fewer_logits_at_once_are_the_last_resort(on_a_mac):
+    plans = [on_a_mac(max_memory=gb, max_completion_length=128) for gb in (12, 3.7, 3.4, 2.9)]
+    assert all(plan.peak_bytes <= plan.budget_bytes for plan in plans)
+    assert [plan.recompute for plan in plans] == [False, True, True, True]
+    assert [plan.chunk_rows for plan in plans] == [128, 128, 64, 32]
+
+
 def test_each_train_mode_is_counted(on_a_mac):
     lora, qlora, full = (
         on_a_mac(train_mode=mode, max_memory=48).parts for mode in ("lora", "qlora", "full")
@@ -247,7 +256,7 @@ def test_an_adapter_keeps_its_rank_and_other_models_are_counted(tmp_path):
         ({"train_mode": "full"}, "--train-mode lora", {"train_mode": "lora"}),
         ({"model": "Qwen/Qwen3-8B"}, "--train-mode qlora", {"train_mode": "qlora"}),
         (
-            {"gradient_checkpointing": "off", "max_memory": 5},
+            {"gradient_checkpointing": "off", "max_memory": 4},
             "--gradient-checkpointing auto",
             {"gradient_checkpointing": "auto"},
         ),
@@ -290,3 +299,17 @@ def test_the_docs_state_each_models_least_budget(on_a_mac, model):
             on_a_mac(model, train_mode=mode, max_memory=0.1, **flags)
         cells.append(f"{float(re.search(r'at least ([0-9.]+)', str(refusal.value))[1]):.1f}")
     assert f"| {' | '.join(cells)} |" in (EXAMPLES.parent / "docs" / "memory.md").read_text()
+
+
+def test_a_run_computes_no_more_logits_at_once_than_its_plan_says(tmp_path, monkeypatch):
+    sizes, real = [], head.token_logprobs
+
+    def watched(logits, *others):
+        sizes.append(len(logits))
+        return real(logits, *others)
+
+    monkeypatch.setattr(head, "token_logprobs", watched)
+    monkeypatch.setattr("pmetal.training.plan._CHUNK_ROWS", (5,))
+    runs.use_reward(monkeypatch, runs.first)
+    runs.start(tmp_path, max_steps=2, beta=0.1)
+    assert max(sizes) == 5

@@ -6,7 +6,6 @@ import pytest
 
 from pmetal.config.sections import WeightSettings
 from pmetal.errors import RunError
-from pmetal.models import head
 from pmetal.objective.batch import minibatches
 from pmetal.objective.presets import PRESETS, Algorithm
 from pmetal.records import Turn
@@ -55,12 +54,11 @@ def naive_gradients(policy, groups=GROUPS, advantages=ADVANTAGES):
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, PLAIN_FAMILY])
-def test_gradients_equal_the_naive_ones_however_the_work_is_cut(family, monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_ROWS", 7)
+def test_gradients_equal_the_naive_ones_however_the_work_is_cut(family):
     policy = tiny_policy(family)
     expected = naive_gradients(policy)
     for options in ({}, {"recompute": True}, {"pass_tokens": 25}, {"pass_tokens": 1}):
-        assert relative_error(fast_gradients(policy, **options), expected) < 2e-5
+        assert relative_error(fast_gradients(policy, chunk_rows=7, **options), expected) < 2e-5
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -72,13 +70,13 @@ def test_low_precision_gradients_equal_the_naive_ones(family, dtype, bits, half_
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "qwen3_5"])  # tied and untied heads
-def test_gradients_of_all_weights_equal_the_naive_ones(family, monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_ROWS", 7)
+def test_gradients_of_all_weights_equal_the_naive_ones(family):
     policy = tiny_policy(family, lora=False)
     policy.model.unfreeze()
     expected = naive_gradients(policy)
     for recompute in (False, True):
-        assert relative_error(fast_gradients(policy, recompute=recompute), expected) < 2e-5
+        ours = fast_gradients(policy, recompute=recompute, chunk_rows=7)
+        assert relative_error(ours, expected) < 2e-5
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5", PLAIN_FAMILY])
