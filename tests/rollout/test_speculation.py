@@ -14,23 +14,9 @@ from pmetal.rollout.rows import Prefix, Request, Row
 from pmetal.rollout.scheduler import Budget
 from pmetal.rollout.speculation import Guess, Speculation
 from tests.naive import finish, tiny_engine, tiny_policy
+from tests.rollout.eager import Eager
 from tests.rollout.test_engine import STOPS, requests
 from tests.tiny import checkpoint
-
-
-class Eager(Speculation):
-    """Checks every guess, whatever the clock says; on and off by turns if `rests`."""
-
-    def __init__(self, drafter, most, rests=False):
-        super().__init__(drafter, most)
-        self.rests, self.asked = rests, 0
-
-    def is_on(self):
-        self.asked += 1
-        return not self.rests or self.asked % 7 < 3
-
-    def _costs(self):
-        return 1.0, 0.0
 
 
 class Oracle:

@@ -23,6 +23,7 @@ from pmetal.errors import PmetalError
 from pmetal.rewards import choice
 from pmetal.training import link
 from pmetal.training.optimiser import Optimiser
+from tests.rollout.eager import draft_every_guess
 from tests.training import runs
 
 # As the command does, it joins the others before its slow imports.
@@ -103,7 +104,7 @@ def _free_ports(count):
 
 def be_a_rank():
     link.SILENCE_S = float(sys.argv[1])
-    runs.draft_every_guess(pytest.MonkeyPatch())
+    draft_every_guess(pytest.MonkeyPatch())
     rank, in_a_worker = int(os.environ["MLX_RANK"]), choice.UserFunction
     choice.UserFunction = lambda name, *rest: (
         runs.InProcess(getattr(runs, name)) if hasattr(runs, name) else in_a_worker(name, *rest)

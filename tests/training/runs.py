@@ -150,8 +150,3 @@ def is_running(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-
-
-def draft_every_guess(monkeypatch):
-    """A random model's text does not repeat, so by the clock no draft would be worth its cost."""
-    monkeypatch.setattr("pmetal.rollout.speculation.Speculation._costs", lambda self: (1.0, 0.0))

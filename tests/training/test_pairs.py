@@ -7,6 +7,7 @@ import pytest
 
 from tests import tiny_vision
 from tests.rewards.classifiers import RECORDED, write_classifier
+from tests.rollout.eager import draft_every_guess
 from tests.training import runs
 from tests.training.on_ranks import finish, outcome, take_runs
 
@@ -72,7 +73,7 @@ def check(folder, pair):
 @pytest.mark.usefixtures("on_cpu")
 def test_a_pair_trains(tmp_path, monkeypatch, pair):
     runs.use_reward(monkeypatch)
-    runs.draft_every_guess(monkeypatch)
+    draft_every_guess(monkeypatch)
     runs.run_with("grpo", settings_for(tmp_path / "parts", pair))
     if "resume" in pair:
         runs.resume(tmp_path / "parts", max_steps=STEPS)

@@ -21,6 +21,7 @@ from pmetal.training.preflight import ModelFiles
 from pmetal.training.run import run
 from tests import tiny
 from tests.oracles.record_vision import COMPLETION
+from tests.rollout.eager import draft_every_guess
 from tests.tiny_vision import checkpoint, mixed_problems, model_files, pack_of, picture
 
 
@@ -75,7 +76,10 @@ def test_each_picture_is_encoded_once_for_sampling_reference_updates_and_epochs(
     kind = IdeficsProcessor if family == "idefics3" else QwenProcessor
     encoded, encode = Counter(), kind.encode
     monkeypatch.setattr(kind, "encode", lambda *a: encoded.update([a[2]]) or encode(*a))
+    draft_every_guess(monkeypatch)
     output, steps = train(family, rows, **settings)
+    drafted = any(step["speculative/acceptance_rate"] is not None for step in steps)
+    assert drafted == ("speculative" in settings)
     assert list(encoded.values()) == [1, 1, 1]
     assert steps[0]["sampling/logp_diff_mean"] < gap
     export_run(output, "peft", output / "peft")
