@@ -2,19 +2,19 @@
 
 import json
 import random
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import click
 
-ROOT = Path(__file__).parents[1]
+from benchmarks.trainers.job import ROOT, last_number
+
 RUNS = {
     "seed-42": "",
     "seed-1": "--seed 1",
     "seed-2": "--seed 2",
-    "shuffled": f"--reward {Path(__file__).relative_to(ROOT)}:shuffled",
+    "shuffled": f"--reward {Path(__file__).resolve().relative_to(ROOT)}:shuffled",
     "dapo": "--dapo",
     "gspo": "--algorithm gspo",
     "dr-grpo": "--algorithm dr-grpo",
@@ -27,10 +27,7 @@ RUNS = {
 
 def shuffled(completions, solution, completion_ids, trainer_state, **_):
     """The control: a group's marks for right answers, dealt to its completions at random."""
-    marks = [
-        float(len(ids) < 24 and re.findall(r"\d+", text)[-1:] == [gold])
-        for text, gold, ids in zip(completions, solution, completion_ids, strict=True)
-    ]
+    marks = last_number(completions, completion_ids, solution)
     random.Random(f"{trainer_state.global_step} {solution[0]}").shuffle(marks)
     return marks
 

@@ -9,30 +9,18 @@ from statistics import median
 
 import click
 
-import pmetal  # noqa: F401  (loads BLAS, which has to come before MLX)
+import pmetal
 from benchmarks.trainers import launch, run_pmetal
 from benchmarks.trainers.job import ANSWER_TOKENS, EVAL_EVERY, ROOT, Job
 from benchmarks.trainers.results import check
 from benchmarks.trainers.weights import Weights, stage
 from benchmarks.trainers.workloads import render
-from pmetal.config.commands import EvalSettings
-from pmetal.config.sections import RewardSettings
-from pmetal.data.dataset import load_dataset
-from pmetal.models.adapter_import import read_adapter
 from pmetal.models.hub import locate
-from pmetal.ops.noise import key_of
-from pmetal.rewards.scorer import Scorer, choose_rewards
-from pmetal.rollout.assembly import build_engine
-from pmetal.rollout.scheduler import Budget
-from pmetal.rollout.source import DatasetSource
-from pmetal.training.evaluation import Evaluator
-from pmetal.training.preflight import ModelFiles
-from pmetal.training.ranks import Ranks
 
 STEPS, PROMPTS, GROUP = 20, 4, 8
 GOAL = 0.5
 SYSTEM_PROMPT = "Answer briefly."
-HELD_OUT, SPLIT = str(ROOT / "datasets" / "addition_test.jsonl"), "test[:100]"
+HELD_OUT, SPLIT = str(ROOT / "datasets" / "addition_test.jsonl"), "[:100]"
 
 
 @dataclass(frozen=True)
@@ -80,25 +68,24 @@ def job_for(trainer: str, seed: int, weights: Weights) -> Job:
     )
 
 
-def accuracy(job: Job, adapter: Path) -> float:
-    """A peer's adapter, under the noise and the grading of pmetal's own evaluations."""
-    settings = EvalSettings(
-        model=job.model,
-        dataset=HELD_OUT,
-        split=SPLIT,
-        system_prompt=job.system_prompt,
-        max_completion_length=job.max_tokens,
-        dtype="float32",
-        temperature=1.0,
-    )
-    model = ModelFiles.find(settings)
-    policy = model.load()
-    policy.load_adapter(read_adapter(adapter, policy.model))
-    engine = build_engine(policy, model.chat, settings, settings, Budget())
-    problems = load_dataset(settings).problems
-    source = DatasetSource(problems, model.chat, engine, settings, 1, key_of(job.seed, "eval"))
-    with Scorer(choose_rewards(RewardSettings(), has_gold=True)) as scorer:
-        return Evaluator(source, scorer, None, Ranks(), None, STEPS).measure(0)["eval/accuracy"]
+def peers_accuracies(job: Job) -> list[float]:
+    """Of the base and each checkpoint, under the noise and grading of pmetal's own evaluations."""
+    results = [
+        pmetal.evaluate(
+            model=job.model,
+            adapter=Path(job.folder, f"checkpoint-{step}"),
+            dataset=HELD_OUT,
+            split=SPLIT,
+            system_prompt=job.system_prompt,
+            max_completion_length=job.max_tokens,
+            num_generations=1,
+            temperature=1.0,
+            dtype="float32",
+            seed=job.seed,
+        )
+        for step in range(EVAL_EVERY, STEPS + 1, EVAL_EVERY)
+    ]
+    return [results[0]["base"]["accuracy"], *(result["adapter"]["accuracy"] for result in results)]
 
 
 def race(seed: int, weights: Weights) -> list[Curve]:
@@ -108,12 +95,7 @@ def race(seed: int, weights: Weights) -> list[Curve]:
         job = job_for(trainer, seed, weights)
         report, _ = launch.run(trainer, job)
         check(job, weights, report)
-        if trainer == "pmetal":
-            accuracies = run_pmetal.accuracies(job)
-        else:
-            steps = range(EVAL_EVERY, STEPS + 1, EVAL_EVERY)
-            accuracies = curves[0].accuracies[:1]  # both start from the same model
-            accuracies += [accuracy(job, Path(job.folder, f"checkpoint-{n}")) for n in steps]
+        accuracies = (run_pmetal.accuracies if trainer == "pmetal" else peers_accuracies)(job)
         seconds = list(itertools.accumulate((step.seconds for step in report.steps), initial=0.0))
         tokens = sum(step.tokens for step in report.steps)
         curves.append(Curve(trainer, seed, tokens, seconds[::EVAL_EVERY], accuracies))
@@ -158,19 +140,22 @@ def plot(curves: list[Curve], file: Path) -> None:
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Hub id or folder.")
 @click.option("--seeds", default=3, type=click.IntRange(1))
+@click.option("--resume", is_flag=True, help="Keep the seeds that --output has, and run the rest.")
 @click.option(
     "--output",
     default="output/race",
     type=click.Path(file_okay=False, path_type=Path),
     help="A folder for curves.json and race.png.",
 )
-def main(model: str, seeds: int, output: Path) -> None:
+def main(model: str, seeds: int, resume: bool, output: Path) -> None:
     output.mkdir(parents=True, exist_ok=True)
     weights = stage(locate(model), launch.HOME / "model", random_qwen3=False)
-    curves: list[Curve] = []
-    for seed in range(seeds):
+    file = output / "curves.json"
+    saved = json.loads(file.read_text()) if resume and file.exists() else []
+    curves = [Curve(**curve) for curve in saved]
+    for seed in sorted(set(range(seeds)) - {curve.seed for curve in curves}):
         curves += race(seed, weights)
-        (output / "curves.json").write_text(json.dumps([asdict(curve) for curve in curves]))
+        file.write_text(json.dumps([asdict(curve) for curve in curves]))
     click.echo(table(curves))
     plot(curves, output / "race.png")
 

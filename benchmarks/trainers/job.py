@@ -52,6 +52,10 @@ class Job:
     def rows(self) -> int:
         return self.prompts_per_step * self.group_size
 
+    @property
+    def reward(self) -> Callable[..., list[float]]:
+        return last_number if self.answers else checksum
+
     def micro_batch(self, on_gpu: bool) -> int:
         """Rows a pass, for peers that can choose. They divide a step evenly."""
         # Both TRL and mlxrl were fastest on a CPU at about 700 tokens. The GPU's is an estimate.

@@ -1,6 +1,8 @@
 """pmetal, through its command line, with the memory plan that it chooses for itself."""
 
 import json
+import re
+import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import Any
 from safetensors.numpy import load_file
 
 from benchmarks.trainers import job as shared
-from benchmarks.trainers.job import EVAL_EVERY, LORA_ALPHA, LORA_RANK, Job, Report, Step
+from benchmarks.trainers.job import EVAL_EVERY, LORA_ALPHA, LORA_RANK, ROOT, Job, Report, Step
 
 
 def command(job: Job) -> list[str]:
@@ -24,7 +26,7 @@ def command(job: Job) -> list[str]:
         "output": Path(job.folder, "run"),
         "system-prompt": job.system_prompt,
         "dtype": "float32",
-        "reward": f"{shared.__file__}:{'last_number' if job.answers else 'checksum'}",
+        "reward": f"{shared.__file__}:{job.reward.__name__}",
         "max-steps": job.steps,
         "prompts-per-step": job.prompts_per_step,
         "num-generations": job.group_size,
@@ -33,12 +35,21 @@ def command(job: Job) -> list[str]:
         "lora-r": LORA_RANK,
         "lora-alpha": LORA_ALPHA,
         "learning-rate": job.learning_rate,
-        "gradient-checkpointing": "on" if job.lean else "auto",
         "seed": job.seed,
     }
     if job.held_out:
         flags |= {"eval-dataset": job.held_out, "eval-every": EVAL_EVERY}
-    return [sys.executable, "-m", "pmetal", "grpo", *(f"--{k}={v}" for k, v in flags.items())]
+    words = [sys.executable, "-m", "pmetal", "grpo", *(f"--{k}={v}" for k, v in flags.items())]
+    return [*words, f"--max-memory={_least_budget(words)}"] if job.lean else words
+
+
+def _least_budget(words: list[str]) -> str:
+    """pmetal's leanest setting, which it names when it refuses a smaller one."""
+    ask = [*words, "--max-memory=0.001", "--dry-run"]
+    refusal = subprocess.run(ask, cwd=ROOT, capture_output=True, text=True, check=False).stderr
+    if not (match := re.search(r"at\s+least\s+([\d.]+)\s+GB", refusal)):
+        raise RuntimeError(f"pmetal named no least budget: {refusal}")
+    return match[1]
 
 
 def read(job: Job) -> Report:

@@ -20,9 +20,7 @@ from benchmarks.trainers.job import (
     Job,
     Report,
     Step,
-    checksum,
     gflops,
-    last_number,
     serve,
 )
 
@@ -30,15 +28,15 @@ from benchmarks.trainers.job import (
 class Clock(TrainerCallback):
     """Ends a step at each line that the trainer logs."""
 
-    def __init__(self) -> None:
+    def __init__(self, job: Job) -> None:
+        self.job = job
         self.steps: list[Step] = []
         self.lengths: list[int] = []
         self.start = 0.0
 
     def reward(self, completion_ids: list[list[int]], **columns: Any) -> list[float]:
         self.lengths = [len(ids) for ids in completion_ids]
-        rule = last_number if "solution" in columns else checksum
-        return rule(completion_ids=completion_ids, **columns)
+        return self.job.reward(completion_ids=completion_ids, **columns)
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.start = time.perf_counter()
@@ -79,7 +77,7 @@ def train(job: Job) -> Report:
         save_only_model=True,
         report_to="none",
     )
-    clock = Clock()
+    clock = Clock(job)
     columns = {"prompt": job.prompts} | ({"solution": job.answers} if job.answers else {})
     trainer = GRPOTrainer(
         job.model,
