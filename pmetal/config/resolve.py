@@ -13,12 +13,13 @@ from pydantic import ValidationError
 
 from pmetal.config.commands import EvalSettings, ServeSettings, TrainingSettings
 from pmetal.config.folders import CONFIG_FILE, newest_folder
+from pmetal.config.idle import warn_of_idle
 from pmetal.config.sections import (
     ObjectiveSettings,
     PromptSettings,
     Section,
-    TaskSettings,
     VisionSettings,
+    flag,
 )
 from pmetal.errors import InputError
 from pmetal.objective.presets import PRESETS
@@ -33,18 +34,6 @@ MAY_BE_PATHS = {
     *("dataset", "eval_dataset", "chat_template", "reward"),
 }
 ALIASES = {"max_prompt_length": "max_seq_len"}
-# Settings that apply only where one of the key's is on.
-_NEEDS = {
-    ("vlm",): ["max_image_size"],
-    ("async_rewards",): ["max_policy_age"],
-    ("speculative", "draft_model"): ["speculative_draft_tokens"],
-    ("reward_model",): ["reward_model_weight", "reward_model_max_length", "reward_model_template"],
-    ("task_url",): list(TaskSettings.model_fields),
-}
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def resolve(
@@ -66,7 +55,7 @@ def resolve(
         settings = kind(**values)
     except ValidationError as error:
         raise InputError(_explain(error.errors()[0])) from None
-    _warn_of_idle(settings)
+    warn_of_idle(settings)
     return settings
 
 
@@ -86,15 +75,6 @@ def _without_overruled_preset(saved: dict[str, Any], given: dict[str, Any]) -> d
         return saved
     parts = asdict(PRESETS[earlier]).items()
     return {name: value for name, value in saved.items() if (name, value) not in parts}
-
-
-def _warn_of_idle(settings: Section) -> None:
-    fields = type(settings).model_fields
-    for switches, names in _NEEDS.items():
-        if not any(getattr(settings, switch, None) for switch in switches):
-            for name in (name for name in names if name in fields):
-                if getattr(settings, name) != fields[name].default:
-                    logger.warning("%s has no effect without %s.", flag(name), flag(switches[0]))
 
 
 def _following_the_run(kind: type[Section], values: dict[str, Any]) -> dict[str, Any]:

@@ -25,6 +25,10 @@ def setting(
     return Field(default, description=help, json_schema_extra=extra, **bounds)
 
 
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
@@ -47,7 +51,11 @@ class ModelSettings(Section):
 class PromptSettings(Section):
     """Prompt"""
 
-    system_prompt: str | None = setting(None, 'For rows that have none; "" for none at all.')
+    system_prompt: str | None = setting(
+        None,
+        'For rows that have none; "" for none at all. '
+        "Default: ask for a boxed answer, if the row has a gold one.",
+    )
     thinking: bool | None = setting(
         None, "The template's thinking mode. Default: off, or on with --reasoning-rewards."
     )
@@ -269,7 +277,7 @@ class WatchSettings(Section):
     """Watching"""
 
     log_metrics: Path | bool = setting(
-        False, "Put metrics.jsonl at PATH; alone, print where it is.", metavar="[PATH]"
+        False, "Also write metrics.jsonl to PATH; alone, print where it is.", metavar="[PATH]"
     )
     eval_dataset: str | list[dict[str, Any]] | None = setting(
         None, "Held-out rows to evaluate on; the best adapter is kept."

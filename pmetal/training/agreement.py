@@ -10,7 +10,8 @@ import numpy as np
 
 from pmetal import __version__
 from pmetal.config.commands import TrainingSettings
-from pmetal.config.resolve import MAY_BE_PATHS, flag, to_plain
+from pmetal.config.resolve import MAY_BE_PATHS, to_plain
+from pmetal.config.sections import flag
 from pmetal.errors import InputError
 from pmetal.models.tensors import Tensors
 from pmetal.records import Problem

@@ -7,7 +7,8 @@ from pathlib import Path
 import mlx.core as mx
 
 from pmetal.config.commands import InputSettings
-from pmetal.config.resolve import flag, to_plain
+from pmetal.config.resolve import to_plain
+from pmetal.config.sections import flag
 from pmetal.errors import InputError
 from pmetal.models.adapter import Adapter
 from pmetal.training.checkpoint import Checkpoint, load_checkpoint

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 import tomli_w
 
-from pmetal.config.commands import EvalSettings, GrpoSettings
-from pmetal.config.resolve import flag, resolve, to_plain
+from pmetal.config.commands import EvalSettings, GrpoSettings, TrainSettings
+from pmetal.config.resolve import resolve, to_plain
+from pmetal.config.sections import flag
 from pmetal.errors import InputError
 from pmetal.objective.presets import PRESETS
 
@@ -124,3 +125,24 @@ def test_a_setting_that_has_no_effect_is_named(caplog, idle, switch):
     assert not caplog.text
     resolve(GrpoSettings, LEAST | idle)
     assert f"{flag(*idle)} has no effect without --" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "chosen", "in_use", "why"),
+    [
+        (GrpoSettings, {"epsilon_high": 0.3}, {"dapo": True}, "with --updates-per-step 1"),
+        (GrpoSettings, {"lora_r": 4, "train_mode": "full"}, {"train_mode": "qlora"}, "with --tr"),
+        (TrainSettings, {"top_k": 5}, {"eval_dataset": "e"}, "without --eval-dataset"),
+    ],
+)
+def test_a_setting_that_a_mode_leaves_idle_is_named(caplog, kind, chosen, in_use, why):
+    resolve(kind, LEAST | chosen | in_use)
+    assert not caplog.text
+    resolve(kind, LEAST | chosen)
+    assert f"{flag(next(iter(chosen)))} has no effect {why}" in caplog.text
+
+
+def test_a_presets_own_parts_are_not_called_idle(caplog):
+    saved = to_plain(resolve(GrpoSettings, LEAST | {"algorithm": "gspo", "updates_per_step": 1}))
+    resolve(GrpoSettings, saved)
+    assert not caplog.text

@@ -1,0 +1,49 @@
+"""Warns of a setting that was chosen, and that the others leave with nothing to do."""
+
+import logging
+from collections.abc import Iterable, Iterator
+
+from pmetal.config.commands import TrainSettings
+from pmetal.config.sections import (
+    ObjectiveSettings,
+    SamplingSettings,
+    Section,
+    TaskSettings,
+    WeightSettings,
+    flag,
+)
+from pmetal.objective.presets import PRESETS
+
+logger = logging.getLogger(__name__)
+
+# Settings that apply only where one of the key's is on.
+_NEEDS = {
+    ("vlm",): ["max_image_size"],
+    ("async_rewards",): ["max_policy_age"],
+    ("speculative", "draft_model"): ["speculative_draft_tokens"],
+    ("reward_model",): ["reward_model_weight", "reward_model_max_length", "reward_model_template"],
+    ("task_url",): list(TaskSettings.model_fields),
+}
+
+
+def warn_of_idle(settings: Section) -> None:
+    defaults = {name: field.default for name, field in type(settings).model_fields.items()}
+    # A run's `config.toml` spells out its preset's parts, which nobody chose.
+    preset = vars(PRESETS[settings.algorithm]) if isinstance(settings, ObjectiveSettings) else {}
+    for names, why in _idle(settings):
+        for name in (name for name in names if name in defaults):
+            if getattr(settings, name) not in (defaults[name], preset.get(name, defaults[name])):
+                logger.warning("%s has no effect %s.", flag(name), why)
+
+
+def _idle(settings: Section) -> Iterator[tuple[Iterable[str], str]]:
+    for switches, names in _NEEDS.items():
+        if not any(getattr(settings, switch, None) for switch in switches):
+            yield names, f"without {flag(switches[0])}"
+    if isinstance(settings, WeightSettings) and settings.train_mode == "full":
+        yield ["lora_r", "lora_alpha", "lora_dropout", "lora_targets"], "with --train-mode full"
+    if isinstance(settings, ObjectiveSettings) and settings.objective.updates_per_step == 1:
+        yield ["epsilon", "epsilon_high", "ratio_level"], "with --updates-per-step 1"
+    if isinstance(settings, TrainSettings) and settings.eval_dataset is None:
+        sampling = [n for n in SamplingSettings.model_fields if n != "max_completion_length"]
+        yield sampling, "without --eval-dataset"
