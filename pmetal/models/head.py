@@ -8,7 +8,7 @@ import mlx.nn as nn
 
 from pmetal.ops.logprob import token_logprobs
 
-CHUNK_ROWS = 128  # enough to keep a matrix product busy; 78 MB of Qwen's logits
+LOGIT_ROWS = 128  # enough to keep a matrix product busy; 78 MB of Qwen's logits
 
 
 class Head:
@@ -28,7 +28,7 @@ class Head:
         tokens: mx.array,
         temperature: float,
         differentiable: bool,
-        chunk_rows: int = CHUNK_ROWS,
+        logit_rows: int = LOGIT_ROWS,
     ) -> tuple[mx.array, mx.array]:
         """Each token's log-prob, and the entropy that it was drawn from. Each is [tokens].
 
@@ -36,7 +36,7 @@ class Head:
         [tokens, hidden], and the backward pass just scales it: no logits are computed twice.
         """
         hidden = hidden.astype(mx.float32)
-        chunks = [slice(start, start + chunk_rows) for start in range(0, len(hidden), chunk_rows)]
+        chunks = [slice(start, start + logit_rows) for start in range(0, len(hidden), logit_rows)]
         layer = self.layer
         dense = isinstance(layer, nn.Linear | nn.Embedding) and "bias" not in layer
         weights = [layer.weight.astype(mx.float32)] if layer is not None and dense else []

@@ -10,7 +10,7 @@ from pmetal.errors import InputError
 from pmetal.models import lora
 from pmetal.models.adapter import Adapter
 from pmetal.models.gates import lean_gates
-from pmetal.models.head import CHUNK_ROWS
+from pmetal.models.head import LOGIT_ROWS
 from pmetal.models.network import Network
 from pmetal.models.pack import Pack
 from pmetal.models.plain import PlainNetwork
@@ -91,7 +91,7 @@ class Policy:
         *,
         differentiable: bool = False,
         recompute: bool = False,
-        chunk_rows: int = CHUNK_ROWS,
+        logit_rows: int = LOGIT_ROWS,
     ) -> tuple[mx.array, mx.array]:
         """Log-probs and entropies of the pack's turns' tokens, end to end. `seed` keys dropout."""
         drops = self.network.switches.dropout > 0 and self.model.training
@@ -99,6 +99,6 @@ class Policy:
         with lean_gates(self.model) if differentiable and not recompute else nullcontext():
             hidden = self.network.hidden(pack.ids, pack, pack.places, keys, recompute)
         logprobs, entropies = self.network.head.logprobs(
-            hidden, pack.tokens, temperature, differentiable, chunk_rows
+            hidden, pack.tokens, temperature, differentiable, logit_rows
         )
         return logprobs[pack.order], entropies[pack.order]

@@ -15,7 +15,7 @@ from pmetal.ops import descriptors
 
 log = logging.getLogger(__name__)
 
-CACHE_SHARE = 16  # freed buffers may keep one part in this many of the budget
+CACHE_SHARE = 16  # freed buffers may keep one part in this many of the planned peak
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 # By controller (none in version 2): the files with the limit and the usage, and the line of
@@ -56,9 +56,9 @@ def blas_gflops() -> float:
     return 2 * side**3 / min(times) / 1e9
 
 
-def prepare(budget_bytes: int) -> None:
+def prepare(planned_bytes: int) -> None:
     """Caps MLX's cache of freed buffers, which otherwise grows until the machine stalls."""
-    mx.set_cache_limit(budget_bytes // CACHE_SHARE)
+    mx.set_cache_limit(planned_bytes // CACHE_SHARE)
     descriptors.raise_limit()  # an episode of a task app takes two connections
     if on_gpu():
         mx.set_wired_limit(working_set_bytes())  # or macOS pages the weights out between passes

@@ -14,8 +14,6 @@ from pmetal.rollout.rows import Feed, Prefix, Row
 class PlainDecoder:
     """Has the methods of `Decoder`."""
 
-    can_roll_back = False
-
     def __init__(self, network: PlainNetwork) -> None:
         self.network = network
         self._caches: dict[Prefix | Row, list[Any]] = {}

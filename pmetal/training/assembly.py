@@ -72,7 +72,7 @@ def assemble(
         pass_tokens=plan.pass_tokens,
         recompute=plan.recompute,
         seed=settings.seed,
-        chunk_rows=plan.chunk_rows,
+        logit_rows=plan.logit_rows,
     )
     journal = Journal(desk, teacher, optimiser, progress, settings.checkpoint_every)
     return Loop(teacher, updater, evaluator, journal, stopper, settings.max_completion_length)

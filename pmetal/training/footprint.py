@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from pmetal.models.head import CHUNK_ROWS
+from pmetal.models.head import LOGIT_ROWS
 from pmetal.models.network import causal_attention
 from pmetal.rollout.scheduler import Budget
 from pmetal.training.sizes import Block, Sizes
@@ -40,7 +40,7 @@ class Learning:
     rank: int  # 0 when all weights are trained
     has_dropout: bool
     updates: int  # in a step
-    chunk_rows: int = CHUNK_ROWS
+    logit_rows: int = LOGIT_ROWS
 
     def state(self) -> int:
         """Master weights, Adam's two moments and an adapter. Float32 is its own master copy."""
@@ -117,7 +117,7 @@ class Learning:
 
     def _chunks(self, tokens: int) -> float:
         rows = min(tokens, self.work.groups * self.work.group_size * self.work.completion_tokens)
-        return 4 * self.model.vocab * min(_LOGIT_COPIES * self.chunk_rows, 5 * rows)
+        return 4 * self.model.vocab * min(_LOGIT_COPIES * self.logit_rows, 5 * rows)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from pmetal.config.commands import ServeSettings
 from pmetal.config.sections import (
     DataSettings,
     EngineSettings,
@@ -15,13 +16,14 @@ from pmetal.config.sections import (
     ModelSettings,
     ObjectiveSettings,
     RewardSettings,
+    SamplingSettings,
     VisionSettings,
     WeightSettings,
 )
 from pmetal.errors import InputError
 from pmetal.models import hub
 from pmetal.models.adapter_import import read_adapter
-from pmetal.models.head import CHUNK_ROWS
+from pmetal.models.head import LOGIT_ROWS
 from pmetal.models.vision import FEATURE_CACHE_BYTES
 from pmetal.ops import device
 from pmetal.rewards.model import reward_model_bytes
@@ -35,7 +37,7 @@ _METAL_BYTES = 150_000_000  # an allowance for the driver and its compiled kerne
 _TOKENIZER_BYTES = 1000  # for each token of the vocabulary
 _EVALUATED_ROWS = 32
 _HISTORY_BYTES = 2**30
-_CHUNK_ROWS = (CHUNK_ROWS, 64, 32, 16)  # each halving reads the head's weights twice as often
+_LOGIT_ROWS = (LOGIT_ROWS, 64, 32, 16)  # each halving reads the head's weights twice as often
 _PHASES = ("loading", "rollout", "training_pass", "optimiser_step")  # one at a time
 _OUTSIDE_MLX = ("process", "reward_model", "buffer_cache")
 
@@ -46,7 +48,7 @@ class Plan:
     rollout: Budget
     pass_tokens: int  # the most positions in a training pass
     recompute: bool  # gradient checkpointing
-    chunk_rows: int  # the positions whose logits are computed together
+    logit_rows: int  # the positions whose logits are computed together
     rows: int  # that are sampled together when all are as long as they can be
     parts: Mapping[str, int]  # bytes
 
@@ -72,7 +74,7 @@ class Plan:
             "rollout_rows": self.rows,
             "micro_batch_tokens": self.pass_tokens,
             "gradient_checkpointing": self.recompute,
-            "logit_rows": self.chunk_rows,
+            "logit_rows": self.logit_rows,
             **{f"{name}_gb": round(size / 1e9, 3) for name, size in self.parts.items()},
         }
 
@@ -84,23 +86,38 @@ def plan_memory(folder: Path, settings: ModelSettings, work: Work) -> Plan:
     model = Sizes.read(folder, settings, is_qlora or bool(getattr(settings, "quantise", None)))
     learning, sampling = _learning(model, settings, work), _sampling(model, settings, work)
     held = _held(folder, model, settings, learning, sampling)
-    usable = budget - budget // device.CACHE_SHARE
-    history = _history(settings, sampling, max(0, usable - sum(held.values())))
-    held["history"] = history
-    room = usable - sum(held.values())
+    room = budget - budget // device.CACHE_SHARE - sum(held.values())
 
-    # Where nothing fits, each choice is the leanest, and the refusal gives its size.
+    leanest = _fit(model, settings, learning, sampling, budget, held, room=0)
+    spare = room - max(leanest.parts.get(name, 0) for name in _PHASES)
+    if spare < 0:
+        raise InputError(_refusal(leanest, settings, model, work))
+    history = min(_history(settings, sampling), room // 8, spare)
+    held["history"] = history
+    return _fit(model, settings, learning, sampling, budget, held, room - history)
+
+
+def _fit(
+    model: Sizes,
+    settings: ModelSettings,
+    learning: Learning | None,
+    sampling: Sampling | None,
+    budget: int,
+    held: dict[str, int],
+    room: int,
+) -> Plan:
+    """Fits each phase into `room`. Where it cannot, the choice is the leanest."""
     phases = {"loading": 2 * model.width * model.largest_tensor if model.is_quantised else 0}
-    rollout, rows, tokens, recompute, chunk_rows = Budget(), 0, 0, False, 0
+    rollout, rows, tokens, recompute, logit_rows = Budget(), 0, 0, False, 0
     if sampling:
         most = min(Budget.rows, sampling.work.groups * sampling.work.group_size)
         rows = next((n for n in range(most, 0, -1) if sampling.rollout(n) <= room), 1)
         sizes = sampling.storage(rows), sampling.token_bytes(), sampling.row_bytes()
-        rollout = Budget(most, *sizes, Budget.prefill_tokens, history)
+        rollout = Budget(most, *sizes, Budget.prefill_tokens, held.get("history", 0))
         phases["rollout"] = sampling.rollout(rows)
     if learning and isinstance(settings, WeightSettings):
-        for chunk_rows in _CHUNK_ROWS:  # a smaller chunk is the last resort
-            learning = replace(learning, chunk_rows=chunk_rows)
+        for logit_rows in _LOGIT_ROWS:  # a smaller chunk is the last resort
+            learning = replace(learning, logit_rows=logit_rows)
             tokens, recompute = _passes(learning, settings.gradient_checkpointing, room)
             phases["training_pass"] = learning.training_pass(tokens, recompute)
             if phases["training_pass"] <= room:
@@ -109,10 +126,7 @@ def plan_memory(folder: Path, settings: ModelSettings, work: Work) -> Plan:
 
     parts = {name: int(size) for name, size in (held | phases).items() if size}
     parts["buffer_cache"] = _peak(parts) // (device.CACHE_SHARE - 1)
-    plan = Plan(budget, rollout, tokens, recompute, chunk_rows, rows, parts)
-    if max(phases.values()) > room:
-        raise InputError(_refusal(plan, settings, model, work))
-    return plan
+    return Plan(budget, rollout, tokens, recompute, logit_rows, rows, parts)
 
 
 def _peak(parts: Mapping[str, int]) -> int:
@@ -157,7 +171,9 @@ def _sampling(model: Sizes, settings: ModelSettings, work: Work) -> Sampling | N
         own = ModelSettings(model=name, dtype=settings.dtype, trust_remote_code=trust)
         models.append(Sizes.read(hub.locate(name, weights=False, trust_remote_code=trust), own))
     positions = 1 + engine.speculative_draft_tokens * drafts
-    is_truncated = getattr(settings, "top_p", 0) < 1 or getattr(settings, "top_k", 1) > 0
+    is_truncated = isinstance(settings, ServeSettings) or (  # any request may ask for it
+        isinstance(settings, SamplingSettings) and (settings.top_p < 1 or settings.top_k > 0)
+    )
     return Sampling(tuple(models), work, engine.grpo_kv_bits, positions, is_truncated)
 
 
@@ -188,13 +204,13 @@ def _held(
     return held
 
 
-def _history(settings: ModelSettings, sampling: Sampling | None, room: int) -> int:
+def _history(settings: ModelSettings, sampling: Sampling | None) -> int:
     """Only conversations have later turns: a task app's, and a server's."""
     if not sampling or (isinstance(settings, DataSettings) and settings.dataset is not None):
         return 0
     work = sampling.work
     tokens = work.groups * work.group_size * (work.prompt_tokens + work.completion_tokens)
-    return int(min(tokens * sampling.models[0].kv_bytes(), _HISTORY_BYTES, room // 8))
+    return int(min(tokens * sampling.models[0].kv_bytes(), _HISTORY_BYTES))
 
 
 def _passes(learning: Learning, checkpointing: str, room: int) -> tuple[int, bool]:

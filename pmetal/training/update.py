@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
-from pmetal.models.head import CHUNK_ROWS
+from pmetal.models.head import LOGIT_ROWS
 from pmetal.models.pack import Pack
 from pmetal.models.policy import Policy
 from pmetal.models.tensors import Tensors
@@ -45,7 +45,7 @@ class Updater:
     pass_tokens: int = 2**30
     recompute: bool = False
     seed: int = 0
-    chunk_rows: int = CHUNK_ROWS
+    logit_rows: int = LOGIT_ROWS
 
     def step(self, batches: Sequence[Batch], step: int) -> Metrics:
         began = time.perf_counter()
@@ -126,5 +126,5 @@ class Updater:
             one.seed,
             differentiable=differentiable,
             recompute=differentiable and recompute,
-            chunk_rows=self.chunk_rows,
+            logit_rows=self.logit_rows,
         )

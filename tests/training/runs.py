@@ -12,7 +12,8 @@ import psutil
 from safetensors.numpy import load_file
 
 from pmetal.config.commands import GrpoSettings, TrainSettings
-from pmetal.config.resolve import flag, resolve
+from pmetal.config.resolve import resolve
+from pmetal.config.sections import flag
 from pmetal.rewards import choice
 from pmetal.rewards.reward import Reward, Verdict
 from pmetal.training.run import run

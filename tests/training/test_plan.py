@@ -209,7 +209,7 @@ def test_fewer_logits_at_once_are_the_last_resort(on_a_mac):
     plans = [on_a_mac(max_memory=gb, max_completion_length=128) for gb in (12, 3.7, 3.4, 2.9)]
     assert all(plan.peak_bytes <= plan.budget_bytes for plan in plans)
     assert [plan.recompute for plan in plans] == [False, True, True, True]
-    assert [plan.chunk_rows for plan in plans] == [128, 128, 64, 32]
+    assert [plan.logit_rows for plan in plans] == [128, 128, 64, 32]
 
 
 def test_each_train_mode_is_counted(on_a_mac):
@@ -228,6 +228,11 @@ def test_a_command_pays_only_for_what_it_does(on_a_mac):
     assert "rollout" not in on_a_mac(kind=TrainSettings).parts
     assert "rollout" in on_a_mac(kind=TrainSettings, eval_dataset="test.jsonl").parts
     assert on_a_mac(kind=ServeSettings).rollout.history_bytes > 0
+
+
+def test_a_server_leaves_room_for_a_requests_own_top_p(on_a_mac):
+    assert on_a_mac(kind=ServeSettings) == on_a_mac(kind=ServeSettings, top_p=0.9)
+    assert on_a_mac().parts["rollout"] < on_a_mac(top_p=0.9).parts["rollout"]
 
 
 def test_an_adapter_keeps_its_rank_and_other_models_are_counted(tmp_path):
@@ -253,6 +258,11 @@ def test_an_adapter_keeps_its_rank_and_other_models_are_counted(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "remedy", "mended"),
     [
+        (
+            {"kind": ServeSettings, "prompt": 8192, "max_memory": 4},
+            "--quantise",
+            {"quantise": True},
+        ),
         ({"train_mode": "full"}, "--train-mode lora", {"train_mode": "lora"}),
         ({"model": "Qwen/Qwen3-8B"}, "--train-mode qlora", {"train_mode": "qlora"}),
         (
@@ -309,7 +319,7 @@ def test_a_run_computes_no_more_logits_at_once_than_its_plan_says(tmp_path, monk
         return real(logits, *others)
 
     monkeypatch.setattr(head, "token_logprobs", watched)
-    monkeypatch.setattr("pmetal.training.plan._CHUNK_ROWS", (5,))
+    monkeypatch.setattr("pmetal.training.plan._LOGIT_ROWS", (5,))
     runs.use_reward(monkeypatch, runs.first)
     runs.start(tmp_path, max_steps=2, beta=0.1)
     assert max(sizes) == 5

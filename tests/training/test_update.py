@@ -58,7 +58,7 @@ def test_gradients_equal_the_naive_ones_however_the_work_is_cut(family):
     policy = tiny_policy(family)
     expected = naive_gradients(policy)
     for options in ({}, {"recompute": True}, {"pass_tokens": 25}, {"pass_tokens": 1}):
-        assert relative_error(fast_gradients(policy, chunk_rows=7, **options), expected) < 2e-5
+        assert relative_error(fast_gradients(policy, logit_rows=7, **options), expected) < 2e-5
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -75,7 +75,7 @@ def test_gradients_of_all_weights_equal_the_naive_ones(family):
     policy.model.unfreeze()
     expected = naive_gradients(policy)
     for recompute in (False, True):
-        ours = fast_gradients(policy, recompute=recompute, chunk_rows=7)
+        ours = fast_gradients(policy, recompute=recompute, logit_rows=7)
         assert relative_error(ours, expected) < 2e-5
 
 
