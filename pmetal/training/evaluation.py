@@ -13,9 +13,11 @@ from pmetal.training.statistics import mean
 _AT_ONCE = 256  # problems that are rendered and waiting
 
 
-def try_all(source: Source, scorer: Scorer, ranks: Ranks, step: int = 0) -> Iterator[ScoredGroup]:
+def try_all(
+    source: Source, scorer: Scorer, ranks: Ranks, step: int = 0, total_steps: int = 1
+) -> Iterator[ScoredGroup]:
     """One group for each problem, in order. Each call has the same noise, so results pair up."""
-    collector = Collector(source, scorer, ranks, step)
+    collector = Collector(source, scorer, ranks, total_steps)
     source.engine.restart()
     for first in range(0, len(source.problems), _AT_ONCE):
         numbers = range(first, min(first + _AT_ONCE, len(source.problems)))
@@ -35,7 +37,9 @@ class Evaluator:
         return step in (0, self.total_steps) or bool(self.every and step % self.every == 0)
 
     def measure(self, step: int) -> Metrics:
-        groups = graded = list(try_all(self.source, self.scorer, self.ranks, step))
+        groups = graded = list(
+            try_all(self.source, self.scorer, self.ranks, step, self.total_steps)
+        )
         if self.grader:
             grading = [self.grader.submit(one.group, step, self.total_steps) for one in groups]
             graded = [future.result() for future in grading]
