@@ -126,9 +126,11 @@ class Health:
         is_solved = (self._mean("rewards/accuracy/mean", LONG) or 0) >= 0.9
         if not first or now is None or is_solved or now >= min(0.1, fmean(first) / 10):
             return None
+        clips = self._config.get("updates_per_step", 1) > 1
         return (
             f"Entropy has collapsed from {fmean(first):.2f} to {now:.3f} nats a token: the policy "
-            "has stopped exploring. Lower --learning-rate, or raise --beta or --epsilon-high."
+            "has stopped exploring. Lower --learning-rate, or raise "
+            f"{'--beta or --epsilon-high' if clips else '--beta'}."
         )
 
     def _format_never_paid(self) -> str | None:

@@ -7,6 +7,7 @@ from pmetal.errors import RunError
 from pmetal.records import ScoredGroup
 
 _STEPS = 3
+_LIMITS = {"task": "--task-timeout", "accuracy": None}  # no flag gives SymPy longer
 
 
 class FailureStreak:
@@ -28,9 +29,10 @@ class FailureStreak:
         for name, steps in self._steps.items():
             if steps >= _STEPS:
                 latest = next(failed[name] for failed in reversed(failures) if name in failed)
-                limit = "--task-timeout" if name == "task" else "--reward-timeout"
+                limit = _LIMITS.get(name, "--reward-timeout")
+                more_time = f", or raise {limit} if it timed out" if limit else ""
                 raise RunError(
                     f"Reward {name} failed on half or more of the completions for {steps} steps "
-                    f"running. The latest: {latest}. Mend that, or raise {limit} if it "
-                    "timed out; then go on with --resume."
+                    f"running. The latest: {latest}. Mend that{more_time}; "
+                    "then go on with --resume."
                 )

@@ -53,8 +53,10 @@ def test_identical_samples_name_what_narrows_the_sampler():
 
 def test_entropy_has_to_fall_to_collapse():
     assert not warnings_of([{"entropy": 0.02}] * 30)
-    [warning] = warnings_of([{"entropy": 1.0}] * 3 + [{"entropy": 0.02}] * 30)
-    assert "--learning-rate" in warning
+    falling = [{"entropy": 1.0}] * 3 + [{"entropy": 0.02}] * 30
+    [warning] = warnings_of(falling)
+    assert warning.endswith("Lower --learning-rate, or raise --beta.")
+    assert "--epsilon-high" in warnings_of(falling, {"updates_per_step": 4})[0]
 
 
 def test_a_format_reward_that_was_once_paid_is_no_fault():

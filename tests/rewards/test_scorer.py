@@ -215,6 +215,16 @@ def test_only_steady_failure_ends_a_run():
         streak.observe(step(1, 1))
 
 
+@pytest.mark.parametrize(("name", "flags"), [("judge", ["--reward-timeout"]), ("accuracy", [])])
+def test_more_time_is_advised_only_where_a_flag_gives_it(name, flags):
+    streak, step = FailureStreak(), [ScoredGroup(group(), (Score(None, failures={name: "slow"}),))]
+    streak.observe(step)
+    streak.observe(step)
+    with pytest.raises(RunError) as error:
+        streak.observe(step)
+    assert [word for word in str(error.value).split() if word.endswith("-timeout")] == flags
+
+
 # No main guard. The reward starts a process of its own, and then hangs while it holds the GIL.
 SCRIPT = """
 import json, os, re, signal, subprocess, sys
