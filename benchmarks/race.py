@@ -140,22 +140,19 @@ def plot(curves: list[Curve], file: Path) -> None:
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Hub id or folder.")
 @click.option("--seeds", default=3, type=click.IntRange(1))
-@click.option("--resume", is_flag=True, help="Keep the seeds that --output has, and run the rest.")
 @click.option(
     "--output",
     default="output/race",
     type=click.Path(file_okay=False, path_type=Path),
     help="A folder for curves.json and race.png.",
 )
-def main(model: str, seeds: int, resume: bool, output: Path) -> None:
+def main(model: str, seeds: int, output: Path) -> None:
     output.mkdir(parents=True, exist_ok=True)
     weights = stage(locate(model), launch.HOME / "model", random_qwen3=False)
-    file = output / "curves.json"
-    saved = json.loads(file.read_text()) if resume and file.exists() else []
-    curves = [Curve(**curve) for curve in saved]
-    for seed in sorted(set(range(seeds)) - {curve.seed for curve in curves}):
+    curves: list[Curve] = []
+    for seed in range(seeds):
         curves += race(seed, weights)
-        file.write_text(json.dumps([asdict(curve) for curve in curves]))
+        (output / "curves.json").write_text(json.dumps([asdict(curve) for curve in curves]))
     click.echo(table(curves))
     plot(curves, output / "race.png")
 
