@@ -28,7 +28,8 @@ class Loop:
             began = time.perf_counter()
             with self.stopper.interruptible():
                 self.journal.activity("sampling")
-                lesson = self.teacher.lesson(step)  # Problem -> Group -> ScoredGroup
+                # Problem -> Group -> ScoredGroup and its advantages, in experience.py
+                lesson = self.teacher.lesson(step)
                 self.journal.activity("updating")
                 batches = minibatches(  # -> Batch
                     lesson.groups, lesson.advantages, self.updater.algorithm, self.max_length
