@@ -153,14 +153,3 @@ def _attention_of(block: nn.Module, attend: Callable[..., mx.array]) -> Iterator
         yield
     finally:
         names["scaled_dot_product_attention"] = original
-
-
-def causal_attention(
-    q: mx.array, k: mx.array, v: mx.array, scale: float, window: int | None
-) -> mx.array:
-    """For [rows, heads, length, head size]. The queries are the keys' last positions."""
-    mask: str | mx.array = "causal"  # Metal's fused backward pass takes no array mask
-    if window and k.shape[2] > window:
-        distance = mx.arange(k.shape[2] - q.shape[2], k.shape[2])[:, None] - mx.arange(k.shape[2])
-        mask = (distance >= 0) & (distance < window)
-    return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask)

@@ -10,7 +10,8 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import ArraysCache
 
-from pmetal.models.network import RunRecurrent, Span, causal_attention
+from pmetal.models.network import RunRecurrent, Span
+from pmetal.ops.causal import causal_attention
 from pmetal.ops.noise import as_words, key_of
 from pmetal.records import Group, Prompt, Turn, shared_length
 

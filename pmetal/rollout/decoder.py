@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache
 
-from pmetal.models.network import Network, RunRecurrent, Span, causal_attention
+from pmetal.models.network import Network, RunRecurrent, Span
 from pmetal.ops.attention import Reach, decode_attention
+from pmetal.ops.causal import causal_attention
 from pmetal.rollout.history import History, Past
 from pmetal.rollout.rows import Feed, Prefix, Row
 from pmetal.rollout.shelf import Shelf

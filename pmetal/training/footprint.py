@@ -4,15 +4,11 @@ MLX allocates as it queues work, up to a hundred operations ahead of the device.
 several copies of its largest temporary array, though it never needs more than two or three.
 """
 
-import functools
-import io
 import math
 from dataclasses import dataclass
 
-import mlx.core as mx
-
 from pmetal.models.head import LOGIT_ROWS
-from pmetal.models.network import causal_attention
+from pmetal.ops.causal import is_fused, unfused_scores
 from pmetal.rollout.scheduler import Budget
 from pmetal.training.sizes import Block, Sizes
 
@@ -98,7 +94,8 @@ class Learning:
         elif model.is_plain:
             count = (rows * prompt + padded) * (prompt + own)
         else:
-            count = prompt**2 + padded * (prompt + own)
+            count = unfused_scores(prompt, prompt)
+            count += padded * unfused_scores(own, prompt + own) // own
         return count * model.heads * model.width
 
     def _rows(self, tokens: int) -> tuple[int, int]:
@@ -169,17 +166,6 @@ def _activations(model: Sizes) -> int:
 
 
 def _fuses_attention(model: Sizes, queries: int, keys: int) -> bool:
-    """Otherwise MLX computes all scores. Past a window the mask is an array, which is not fused."""
-    is_causal = not model.is_plain and keys <= (model.window or keys)
-    return is_causal and has_fused_backward(queries, keys, model.head_size, model.width)
-
-
-@functools.cache
-def has_fused_backward(queries: int, keys: int, head_size: int, width: int) -> bool:
-    """It depends on the device, the shapes and MLX's version, so a lazy graph is asked."""
-    dtype = mx.bfloat16 if width == 2 else mx.float32
-    kv = mx.zeros((1, 1, keys | 1, head_size), dtype)  # odd, since real lengths are not aligned
-    attention = mx.grad(lambda q: causal_attention(q, kv, kv, 1.0, None).sum())
-    graph = io.StringIO()
-    mx.export_to_dot(graph, attention(mx.zeros((1, 2, queries | 1, head_size), dtype)))
-    return "ScaledDotProductAttentionVJP" in graph.getvalue()
+    return not model.is_plain and is_fused(
+        queries, keys, model.head_size, model.width, model.window
+    )

@@ -12,9 +12,8 @@ from pmetal.errors import InputError
 from pmetal.models import head
 from pmetal.models.adapter import Adapter, write_adapter
 from pmetal.models.loading import load_policy
-from pmetal.ops import device
+from pmetal.ops import causal, device
 from pmetal.records import Group, Problem, Prompt, Turn
-from pmetal.training import footprint
 from pmetal.training.footprint import Learning
 from pmetal.training.plan import Work, plan_memory
 from pmetal.training.sizes import Sizes, Tower
@@ -67,7 +66,7 @@ CONFIGS = {
 def on_a_mac(tmp_path, monkeypatch):
     """Plans for a folder that has a config.json, and no weights."""
     monkeypatch.setattr(device, "on_gpu", lambda: True)
-    monkeypatch.setattr(footprint, "has_fused_backward", lambda *shape: True)
+    monkeypatch.setattr(causal, "has_fused_backward", lambda *shape: True)
 
     def plan(model=SMALL, prompt=256, kind=GrpoSettings, **flags):
         (tmp_path / "config.json").write_text(json.dumps(CONFIGS[model]))
@@ -170,12 +169,12 @@ def test_default_flags_fit_a_16_gb_mac(on_a_mac, flags):
 
 def test_scores_are_counted_where_mlx_does_not_fuse_attention(on_a_mac, monkeypatch):
     fused = on_a_mac()
-    monkeypatch.setattr(footprint, "has_fused_backward", lambda *shape: False)
+    monkeypatch.setattr(causal, "has_fused_backward", lambda *shape: False)
     assert on_a_mac().pass_tokens < fused.pass_tokens
 
 
 def test_mlx_fuses_attention_on_a_gpu_only():
-    assert footprint.has_fused_backward(1024, 1280, 128, 2) == device.on_gpu()
+    assert causal.has_fused_backward(1024, 1280, 128, 2) == device.on_gpu()
 
 
 def test_real_shapes_give_the_published_parameter_counts(on_a_mac, tmp_path):

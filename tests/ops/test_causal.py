@@ -1,0 +1,60 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from pmetal.ops import causal
+
+
+@pytest.fixture(autouse=True)
+def small_unfused_tiles(monkeypatch):
+    monkeypatch.setattr(causal, "TILE", 4)
+    monkeypatch.setattr(causal, "has_fused_backward", lambda *shape: False)
+
+
+def inputs(queries, keys):
+    random = np.random.default_rng(0)
+    shapes = [(2, 4, queries, 8), (2, 2, keys, 8), (2, 2, keys, 8)]
+    return [mx.array(random.normal(size=shape), mx.float32) for shape in shapes]
+
+
+def by_definition(q, k, v, scale, window):
+    k, v = mx.repeat(k, 2, axis=1), mx.repeat(v, 2, axis=1)
+    back = np.arange(k.shape[2])[-q.shape[2] :, None] - np.arange(k.shape[2])
+    seen = mx.array((back >= 0) & (back < (window or np.inf)))
+    return mx.softmax(mx.where(seen, scale * q @ k.swapaxes(2, 3), -mx.inf), axis=-1) @ v
+
+
+def shapes_computed(monkeypatch, queries, keys, window=None):
+    shapes = []
+
+    def record(q, k, *_):
+        shapes.append((q.shape[2], k.shape[2]))
+        return q
+
+    monkeypatch.setattr(causal, "_attend", record)
+    causal.causal_attention(*inputs(queries, keys), 1.0, window)
+    return shapes
+
+
+@pytest.mark.parametrize("window", [None, 1, 3, 6, 40])
+@pytest.mark.parametrize(("queries", "keys"), [(4, 4), (5, 5), (12, 12), (10, 17)])
+def test_tiles_give_the_values_and_gradients_of_the_definition(queries, keys, window):
+    arrays = inputs(queries, keys)
+
+    def results(attention):
+        values, gradients = mx.vjp(lambda *qkv: attention(*qkv, 0.4, window), arrays, arrays[:1])
+        return values + gradients
+
+    for ours, right in zip(results(causal.causal_attention), results(by_definition), strict=True):
+        np.testing.assert_allclose(ours, right, atol=2e-5)
+
+
+def test_a_tile_reads_no_later_key_and_the_plan_counts_the_same(monkeypatch):
+    assert shapes_computed(monkeypatch, 10, 13) == [(4, 7), (4, 11), (2, 13)]
+    assert causal.unfused_scores(10, 13) == 4 * 7 + 4 * 11 + 2 * 13
+
+
+def test_a_fused_kernel_gets_one_launch_unless_the_window_needs_a_mask(monkeypatch):
+    monkeypatch.setattr(causal, "has_fused_backward", lambda *shape: True)
+    assert shapes_computed(monkeypatch, 12, 12) == [(12, 12)]
+    assert shapes_computed(monkeypatch, 12, 12, window=3) == [(4, 4), (4, 6), (4, 6)]
