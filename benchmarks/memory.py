@@ -1,6 +1,7 @@
 """Trains a small random model under the memory plan, and measures what each run really took."""
 
 import json
+import re
 import resource
 import statistics
 import subprocess
@@ -15,6 +16,7 @@ import psutil
 
 TOLERANCE = 0.25
 MOST_GROWTH = 0.02
+MOST_UPDATE_GROWTH = 0.1
 
 # Qwen3-0.6B's proportions at a quarter of its width, with fewer blocks and a smaller vocabulary.
 SHAPE = {
@@ -48,12 +50,14 @@ CASES: list[tuple[int, int, int, dict[str, Any]]] = [
 @click.option("--only", type=int, multiple=True, help="A case's number; repeatable.")
 @click.option("--grid/--no-grid", default=True, help="Compare peaks with the plan.")
 @click.option("--steps", default=500, show_default=True, help="Of the long run; 0 for none.")
+@click.option("--groups", is_flag=True, help="Also compare updates of 8 and 32 completions.")
 @click.option("--child", hidden=True)
-def main(only: tuple[int, ...], grid: bool, steps: int, child: str | None) -> None:
+def main(only: tuple[int, ...], grid: bool, steps: int, groups: bool, child: str | None) -> None:
     """Exits 1 if a peak is over its budget or 25% from its plan, or if memory grows."""
     if child:
         print(json.dumps(_train(json.loads(child))))
         return
+    from benchmarks.trainers.weights import QWEN3_4_LAYERS
     from tests.tiny import checkpoint
 
     passed = True
@@ -62,6 +66,9 @@ def main(only: tuple[int, ...], grid: bool, steps: int, child: str | None) -> No
             passed &= _grid(checkpoint("qwen3", **SHAPE), Path(scratch), only)
         if steps:
             passed &= _long_run(checkpoint("qwen3"), Path(scratch), steps)
+        if groups:
+            shape = {name: QWEN3_4_LAYERS[name] for name in SHAPE}
+            passed &= _groups(checkpoint("qwen3", **shape), Path(scratch), 512)
     sys.exit(not passed)
 
 
@@ -109,6 +116,31 @@ def _long_run(model: Path, scratch: Path, steps: int) -> bool:
     return passed
 
 
+def _groups(model: Path, scratch: Path, length: int) -> bool:
+    """With room to spare a pass takes more completions, so each run has its least budget."""
+    print(
+        "\n| Completions | Budget, GB | The update's arrays above the weights, MB |\n|---|---|---|"
+    )
+    peaks = []
+    for group in (8, 32):
+        case = model, scratch, 96, group, length
+        flags = {"max_steps": 1, "beta": 0, "max_memory": _least_budget(*case)}
+        result = _measure(*case, flags)
+        peaks.append(result["update"] - result["plan"]["weights_gb"] * 1e9)
+        print(f"| {group} x {length} | {flags['max_memory']} | {peaks[-1] / 1e6:.1f} |", flush=True)
+    return peaks[1] < peaks[0] * (1 + MOST_UPDATE_GROWTH)
+
+
+def _least_budget(model: Path, scratch: Path, prompt: int, group: int, length: int) -> float:
+    try:
+        _measure(model, scratch, prompt, group, length, {"beta": 0, "max_memory": 0.001})
+    except click.ClickException as refusal:
+        if match := re.search(r"at least ([\d.]+) GB", refusal.message):
+            return float(match[1])
+        raise
+    raise click.ClickException("A budget of 1 MB was not refused.")
+
+
 def _measure(
     model: Path, scratch: Path, prompt: int, group: int, length: int, flags: dict[str, Any]
 ) -> dict[str, Any]:
@@ -146,19 +178,29 @@ def _train(given: dict[str, Any]) -> dict[str, Any]:
     from pmetal.config.commands import GrpoSettings
     from pmetal.training.journal import Journal
     from pmetal.training.run import run
+    from pmetal.training.update import Updater
 
     # isort: split
     import mlx.core as mx
 
     trace, record, process = [], Journal.record, psutil.Process()
+    before_updates, of_updates, step = [], [], Updater.step
 
     def watched(*arguments: Any) -> None:
         record(*arguments)
         trace.append((mx.get_active_memory(), process.memory_info().rss))
 
-    with patch.object(Journal, "record", watched):
+    def isolated(*arguments: Any) -> Any:
+        before_updates.append(mx.get_peak_memory())
+        mx.reset_peak_memory()
+        metrics = step(*arguments)
+        of_updates.append(mx.get_peak_memory())
+        return metrics
+
+    with patch.object(Journal, "record", watched), patch.object(Updater, "step", isolated):
         summary = run(GrpoSettings(**given))
-    peaks = {"resident": peak_resident(), "arrays": mx.get_peak_memory()}
+    arrays = max(mx.get_peak_memory(), *before_updates)
+    peaks = {"resident": peak_resident(), "arrays": arrays, "update": max(of_updates)}
     return {"plan": summary["memory_plan"], "trace": trace, **peaks}
 
 
