@@ -117,17 +117,17 @@ def _long_run(model: Path, scratch: Path, steps: int) -> bool:
 
 
 def _groups(model: Path, scratch: Path, length: int) -> bool:
-    """With room to spare a pass takes more completions, so each run has its least budget."""
-    print(
-        "\n| Completions | Budget, GB | The update's arrays above the weights, MB |\n|---|---|---|"
-    )
+    """A run uses the room that it is given, so both have one budget: the larger's least."""
+    prompt, groups = 96, (8, 32)
+    budget = _least_budget(model, scratch, prompt, max(groups), length)
+    flags = {"max_steps": 1, "beta": 0, "max_memory": budget}
+    print(f"\n| Completions, in {budget} GB | The update's arrays above the weights, MB |")
+    print("|---|---|")
     peaks = []
-    for group in (8, 32):
-        case = model, scratch, 96, group, length
-        flags = {"max_steps": 1, "beta": 0, "max_memory": _least_budget(*case)}
-        result = _measure(*case, flags)
+    for group in groups:
+        result = _measure(model, scratch, prompt, group, length, flags)
         peaks.append(result["update"] - result["plan"]["weights_gb"] * 1e9)
-        print(f"| {group} x {length} | {flags['max_memory']} | {peaks[-1] / 1e6:.1f} |", flush=True)
+        print(f"| {group} x {length} | {peaks[-1] / 1e6:.1f} |", flush=True)
     return peaks[1] < peaks[0] * (1 + MOST_UPDATE_GROWTH)
 
 
