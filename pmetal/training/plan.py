@@ -61,10 +61,21 @@ class Plan:
         """The part of the peak that MLX reports."""
         return self.peak_bytes - sum(self.parts.get(name, 0) for name in _OUTSIDE_MLX)
 
+    @property
+    def queue_limit_bytes(self) -> int:
+        """Past it, MLX waits for the device after every operation instead of queueing more.
+
+        It overshoots, hence a margin. That must leave room for what a phase holds steadily, such
+        as a rollout's KV, or decoding would wait at each of its many small operations.
+        """
+        phase = max(self.parts.get(name, 0) for name in _PHASES)
+        steady = max(int(self.rollout.kv_bytes) if self.rows else 0, 3 * phase // 4)
+        margin = min(self.array_bytes // 10, phase - steady)
+        return self.budget_bytes - self.peak_bytes + self.array_bytes - margin
+
     def enforce(self) -> None:
-        """Near the budget, MLX is to wait for the device instead of queueing more work."""
         device.prepare(self.peak_bytes)
-        mx.set_memory_limit(self.budget_bytes - self.peak_bytes + int(0.9 * self.array_bytes))
+        mx.set_memory_limit(self.queue_limit_bytes)
 
     def facts(self) -> dict[str, float | bool]:
         """For `--dry-run` and the log's first line."""

@@ -197,6 +197,20 @@ def test_less_memory_means_fewer_rows_and_smaller_passes(on_a_mac):
     assert [plan.recompute for plan in plans] == [False, False, True]
 
 
+@pytest.mark.parametrize("kind", [GrpoSettings, EvalSettings, TrainSettings])
+def test_mlx_can_queue_work_where_the_weights_nearly_fill_the_budget(on_a_mac, kind):
+    flags = {"model": "Qwen/Qwen3-8B", "kind": kind, "max_completion_length": 256}
+    with pytest.raises(InputError) as refusal:
+        on_a_mac(max_memory=1, **flags)
+    plan = on_a_mac(
+        max_memory=float(re.search(r"least ([\d.]+) GB", str(refusal.value))[1]), **flags
+    )
+    held = plan.parts["weights"] + plan.parts.get("training_state", 0)
+    kv = plan.rollout.kv_bytes if plan.rows else 0
+    assert plan.queue_limit_bytes >= held + max(kv, plan.parts.get("training_pass", 0) / 2)
+    assert plan.queue_limit_bytes < plan.budget_bytes - plan.parts["process"]
+
+
 def test_checkpointing_is_chosen_where_running_a_long_prompt_again_costs_more(on_a_mac):
     flags = {"prompt": 1024, "max_completion_length": 128, "max_memory": 6.2}
     without = on_a_mac(gradient_checkpointing="off", **flags)
