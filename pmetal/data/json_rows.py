@@ -11,7 +11,7 @@ from pmetal.errors import InputError
 
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
 _STRING_OR_EXTRA = re.compile(
-    r"""("(?:[^"\\]++|\\.)*+"?)|,(?=\s*+[}\]])|//.*|^[ \t]*+(?:#|```).*""", re.MULTILINE
+    r"""("(?>(?:[^"\\]++|\\.)*)"?)|,(?=\s*+[}\]])|//.*|^[ \t]*+(?:#|```).*""", re.MULTILINE
 )
 
 

@@ -20,7 +20,7 @@ from pmetal.rewards.worker import CallError, Worker
 _SECONDS = 10.0  # sympy needs well under one for any honest answer
 # A gold answer with a digit, paired braces and no mark inside comes out of a box unchanged.
 _FLAT = r"(?:[^{}\\\n#<]|\\(?!f?box).)"
-_SAFE = re.compile(rf"(?=.*\d)(?:{_FLAT}|\{{(?:{_FLAT}|\{{{_FLAT}*+\}})*+\}})*+")
+_SAFE = re.compile(rf"(?=.*\d)(?>(?:{_FLAT}|\{{(?>(?:{_FLAT}|\{{(?>{_FLAT}*)\}})*)\}})*)")
 
 
 class Accuracy(Reward):

@@ -18,7 +18,9 @@ _LABEL = re.compile(
 _HEADING = re.compile(r"[*_]*(?:\d+[.)] +)?[*_]*[A-Za-z]{2}")
 _FIRST_SENTENCE = re.compile(r"(?<=[\d)}$*%])\. (?=[A-Z])(?!Or\b|Maybe|Perhaps)")
 _GLUE = r"[ ,;$/*}]|\\[()\[\]]|\\q?quad|\\text\{|[a-z] ?="
-_JOINER = re.compile(rf"(?:{_GLUE})*+(?:[.\s]*+(?:or|and|maybe|perhaps)(?:\s|{_GLUE})*+)*", re.I)
+_JOINER = re.compile(
+    rf"(?>(?:{_GLUE})*)(?:[.\s]*+(?:or|and|maybe|perhaps)(?>(?:\s|{_GLUE})*))*", re.I
+)
 
 _SENTENCE_END = re.compile(r"(?<=[.?!])\s+|\n")
 _WORD = re.compile(r"\w+|[-+*/×÷=^]")
@@ -33,7 +35,8 @@ _ATOM = (
 )
 _OPERATOR = r" ?(?:[-+*/×÷^:−](?<!:)|\\times|\\cdot) ?|:(?=\d)"
 _EXPRESSION = (
-    rf"(?:(?<![\w)])[-−])?(?<![\d.])(?:{_ATOM})(?:(?:{_OPERATOR})?(?:{_ATOM}|{_ARGUMENT})){{0,40}}+"
+    rf"(?:(?<![\w)])[-−])?(?<![\d.])(?:{_ATOM})"
+    rf"(?>(?:(?:{_OPERATOR})?(?:{_ATOM}|{_ARGUMENT})){{0,40}})"
     r"(?: ?\\?%| percent| thousand| [mb]illion)?"
 )
 _MATHS = re.compile(rf"(?P<set_off>{_DISPLAY}|{_INLINE})|{_EXPRESSION}", re.S)
