@@ -68,7 +68,7 @@ class Plan:
         It overshoots, hence a margin. That must leave room for what a phase holds steadily, such
         as a rollout's KV, or decoding would wait at each of its many small operations.
         """
-        phase = max(self.parts.get(name, 0) for name in _PHASES)
+        phase = _largest_phase(self.parts)
         steady = max(int(self.rollout.kv_bytes) if self.rows else 0, 3 * phase // 4)
         margin = min(self.array_bytes // 10, phase - steady)
         return self.budget_bytes - self.peak_bytes + self.array_bytes - margin
@@ -100,7 +100,7 @@ def plan_memory(folder: Path, settings: ModelSettings, work: Work) -> Plan:
     room = budget - budget // device.CACHE_SHARE - sum(held.values())
 
     leanest = _fit(model, settings, learning, sampling, budget, held, room=0)
-    spare = room - max(leanest.parts.get(name, 0) for name in _PHASES)
+    spare = room - _largest_phase(leanest.parts)
     if spare < 0:
         raise InputError(_refusal(leanest, settings, model, work))
     history = min(_history(settings, sampling), room // 8, spare)
@@ -142,7 +142,11 @@ def _fit(
 
 def _peak(parts: Mapping[str, int]) -> int:
     held = sum(size for name, size in parts.items() if name not in _PHASES)
-    return held + max(parts.get(name, 0) for name in _PHASES)
+    return held + _largest_phase(parts)
+
+
+def _largest_phase(parts: Mapping[str, int]) -> int:
+    return max(parts.get(name, 0) for name in _PHASES)
 
 
 def _adapter_size(settings: ModelSettings) -> tuple[int, int]:

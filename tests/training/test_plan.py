@@ -82,6 +82,10 @@ def settings_for(folder, **flags):
     return GrpoSettings(model=str(folder), dataset="rows.jsonl", **flags)
 
 
+def least_budget(refusal):
+    return float(re.search(r"needs at least ([\d.]+) GB", str(refusal.value))[1])
+
+
 def size_of(tree):
     return sum(x.nbytes for _, x in tree_flatten(tree))
 
@@ -202,9 +206,7 @@ def test_mlx_can_queue_work_where_the_weights_nearly_fill_the_budget(on_a_mac, k
     flags = {"model": "Qwen/Qwen3-8B", "kind": kind, "max_completion_length": 256}
     with pytest.raises(InputError) as refusal:
         on_a_mac(max_memory=1, **flags)
-    plan = on_a_mac(
-        max_memory=float(re.search(r"least ([\d.]+) GB", str(refusal.value))[1]), **flags
-    )
+    plan = on_a_mac(max_memory=least_budget(refusal), **flags)
     held = plan.parts["weights"] + plan.parts.get("training_state", 0)
     kv = plan.rollout.kv_bytes if plan.rows else 0
     assert plan.queue_limit_bytes >= held + max(kv, plan.parts.get("training_pass", 0) / 2)
@@ -288,7 +290,7 @@ def test_an_adapter_keeps_its_rank_and_other_models_are_counted(tmp_path):
 def test_what_cannot_fit_is_refused_with_a_remedy_that_works(on_a_mac, flags, remedy, mended):
     with pytest.raises(InputError, match=rf"In GB: .*weights \d.*Try .*{remedy}") as refusal:
         on_a_mac(**flags)
-    needed = float(re.search(r"needs at least ([\d.]+) GB", str(refusal.value))[1])
+    needed = least_budget(refusal)
     assert on_a_mac(**flags | {"max_memory": needed}).peak_bytes <= needed * 1e9
     assert on_a_mac(**flags | mended).rows
 
@@ -320,7 +322,7 @@ def test_the_docs_state_each_models_least_budget(on_a_mac, model):
     for mode in ("lora", "qlora", "full"):
         with pytest.raises(InputError) as refusal:
             on_a_mac(model, train_mode=mode, max_memory=0.1, **flags)
-        cells.append(f"{float(re.search(r'at least ([0-9.]+)', str(refusal.value))[1]):.1f}")
+        cells.append(f"{least_budget(refusal):.1f}")
     assert f"| {' | '.join(cells)} |" in (EXAMPLES.parent / "docs" / "memory.md").read_text()
 
 
