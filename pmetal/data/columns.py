@@ -26,7 +26,7 @@ Address = tuple[str, ...]  # a column as the row spells it, then any keys inside
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class Columns:
     prompt: tuple[Address, ...]
     gold: tuple[Address, ...]
     reply: tuple[Address, ...]
@@ -44,7 +44,7 @@ def plain_name(column: Any) -> str:
 
 
 @lru_cache(maxsize=256)
-def layout_of(columns: tuple[str, ...], flags: ColumnFlags) -> Layout:
+def find_columns(columns: tuple[str, ...], flags: ColumnFlags) -> Columns:
     def find(*names: str) -> tuple[Address, ...]:
         return tuple(address for name in names if (address := _address(name, columns)))
 
@@ -63,7 +63,7 @@ def layout_of(columns: tuple[str, ...], flags: ColumnFlags) -> Layout:
     if flags.gold and not gold:
         raise BadRow(f"no column {flags.gold!r} among {list(columns)!r:.300} for --response-column")
     is_alpaca = plain_name(prompt[0][0]) == "instruction"
-    return Layout(
+    return Columns(
         prompt=prompt,
         gold=gold,
         reply=() if flags.gold else tuple(a for a in find(*REPLY) if a in gold),

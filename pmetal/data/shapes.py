@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pmetal.data import conversation
-from pmetal.data.columns import Layout, first_filled, layout_of, plain_name, unpacked
+from pmetal.data.columns import Columns, find_columns, first_filled, plain_name, unpacked
 from pmetal.data.conversation import Locate
 from pmetal.data.gold import (
     cell_text,
@@ -31,7 +31,7 @@ class Recogniser:
     taken: dict[tuple[str, str], None] = field(default_factory=dict)  # (use, column), in order
 
     def problem(self, row: Row, origin: str, locate: Locate) -> Problem:
-        layout = layout_of(tuple(row), self.flags)
+        layout = find_columns(tuple(row), self.flags)
         prompt, last_turn = self._prompt(row, layout)
         answer = self._take(row, layout.gold, "gold answer")
         gold, thinking, reply = self._solution(row, layout, answer, last_turn)
@@ -64,7 +64,7 @@ class Recogniser:
             self.taken[use, column] = None
         return value
 
-    def _prompt(self, row: Row, layout: Layout) -> tuple[str | list[Message], Message | None]:
+    def _prompt(self, row: Row, layout: Columns) -> tuple[str | list[Message], Message | None]:
         """What the policy may see, and the assistant's closing turn, which it may not."""
         column, value = first_filled(row, layout.prompt)
         if value is None or (column,) in layout.input:
@@ -97,7 +97,7 @@ class Recogniser:
         return prompt, last_turn
 
     def _solution(
-        self, row: Row, layout: Layout, answer: Any, last_turn: Message | None
+        self, row: Row, layout: Columns, answer: Any, last_turn: Message | None
     ) -> tuple[str | None, str | None, str | None]:
         """(gold, thinking, reply)"""
         graded = _reply_text(answer)
@@ -118,7 +118,7 @@ class Recogniser:
         return final_answer(marked) or None, thinking or working, reply or None
 
     def _images(
-        self, row: Row, layout: Layout, prompt: str | list[Message]
+        self, row: Row, layout: Columns, prompt: str | list[Message]
     ) -> tuple[str | list[Message], list[Any]]:
         cell = unpacked(self._take(row, layout.images, "images"))
         listed = cell if isinstance(cell, list | tuple) else [cell]

@@ -13,7 +13,7 @@ from typing import Any
 
 from pmetal.config.sections import DataSettings
 from pmetal.data.conversation import Locate
-from pmetal.data.formats import SUFFIXES, read_file, suffix_of
+from pmetal.data.readers.formats import SUFFIXES, read_file, suffix_of
 from pmetal.data.rows import BadRow, ColumnFlags, Row, Rows, checked
 from pmetal.data.splits import SPLIT, Listing, Split
 from pmetal.errors import InputError
@@ -27,12 +27,12 @@ Entry = tuple[str, Row | BadRow, Locate]  # with its origin, and the way to its 
 
 
 @dataclass(frozen=True)
-class Source:
+class RowSource:
     name: str
     entries: Iterator[Entry]
 
 
-def open_source(settings: DataSettings, held_out: str | list[Row] | None) -> Source:
+def open_source(settings: DataSettings, held_out: str | list[Row] | None) -> RowSource:
     source = settings.dataset if held_out is None else held_out
     if source is None or source == "":
         raise InputError("No dataset was given. Name a file, a folder or a Hub id with --dataset.")
@@ -45,7 +45,7 @@ def open_source(settings: DataSettings, held_out: str | list[Row] | None) -> Sou
     split = Split.parse(split_text, settings.default_splits if held_out is None else _HELD_OUT)
     if not isinstance(source, str):
         rows = ((f"row {number}", checked(row)) for number, row in enumerate(source, 1))
-        return Source(f"{len(source)} rows given in Python", split.keep(_beside(rows, Path())))
+        return RowSource(f"{len(source)} rows given in Python", split.keep(_beside(rows, Path())))
 
     flags = ColumnFlags(settings.prompt_column, settings.response_column)
     path = _path(source)
@@ -91,7 +91,7 @@ def open_source(settings: DataSettings, held_out: str | list[Row] | None) -> Sou
         )
     else:
         raise InputError(f"There is no file or folder {source}. {_advice(path)}")
-    return Source(source, split.keep(entries))
+    return RowSource(source, split.keep(entries))
 
 
 def _path(source: str) -> Path:

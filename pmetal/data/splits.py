@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
-from pmetal.data.formats import SUFFIXES, suffix_of
+from pmetal.data.readers.formats import SUFFIXES, suffix_of
 from pmetal.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,9 @@
 import re
 from pathlib import Path
 
-from pmetal.data import json_rows
+from pmetal.data.readers import json_rows
+from pmetal.data.readers.table_rows import read_table
+from pmetal.data.readers.text import bounded_lines, open_text
 from pmetal.data.rows import (
     MAX_ROW_BYTES,
     MAX_UNPACKED_BYTES,
@@ -14,8 +16,6 @@ from pmetal.data.rows import (
     Rows,
     checked,
 )
-from pmetal.data.table_rows import read_table
-from pmetal.data.text import bounded_lines, open_text
 from pmetal.errors import InputError
 
 SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")  # the preferred first

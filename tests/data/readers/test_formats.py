@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pmetal.config.sections import DataSettings
-from pmetal.data import formats
+from pmetal.data.readers import formats
 from pmetal.data.rows import MAX_NESTING, MAX_ROW_BYTES, MIB
 from pmetal.data.sources import open_source
 from pmetal.errors import InputError

@@ -1,0 +1,1 @@
+"""Reads the rows of one file: JSON, CSV, TSV or Parquet."""
