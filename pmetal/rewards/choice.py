@@ -11,9 +11,9 @@ from typing import Any
 from pmetal.config.sections import RewardSettings
 from pmetal.errors import InputError
 from pmetal.rewards import rules
-from pmetal.rewards.accuracy import Accuracy
 from pmetal.rewards.function import UserFunction
-from pmetal.rewards.model import RewardModel
+from pmetal.rewards.math.accuracy import Accuracy
+from pmetal.rewards.model.reward_model import RewardModel
 from pmetal.rewards.reward import Reward, Weighted
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pmetal.records import Completion, Group, Prompt
-from pmetal.rewards.extraction import marked_answer
+from pmetal.rewards.math.extraction import marked_answer
 from pmetal.rewards.reward import Progress, Reward, Verdict
 from pmetal.rewards.thinking import split_thinking
 

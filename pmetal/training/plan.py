@@ -26,7 +26,7 @@ from pmetal.models.adapter_import import read_adapter
 from pmetal.models.head import LOGIT_ROWS
 from pmetal.models.vision import FEATURE_CACHE_BYTES
 from pmetal.ops import device
-from pmetal.rewards.model import reward_model_bytes
+from pmetal.rewards.model.reward_model import reward_model_bytes
 from pmetal.rollout.scheduler import Budget
 from pmetal.training.footprint import Learning, Sampling, Work
 from pmetal.training.microbatch import JOIN_UP_TO, pass_limit

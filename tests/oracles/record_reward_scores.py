@@ -13,7 +13,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from tests.rewards.classifiers import COMPLETIONS, PROMPT, RECORDED, TOKENS, write_classifier
+from tests.rewards.model.classifiers import COMPLETIONS, PROMPT, RECORDED, TOKENS, write_classifier
 
 SHAPE = {"vocab_size": len(TOKENS), "max_position_embeddings": 128, "pad_token_id": 0}
 BERT = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests import tiny_vision
-from tests.rewards.classifiers import RECORDED, write_classifier
+from tests.rewards.model.classifiers import RECORDED, write_classifier
 from tests.rollout.eager import draft_every_guess
 from tests.training import runs
 from tests.training.on_ranks import finish, outcome, take_runs

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from pmetal.errors import InputError
 from pmetal.records import Problem
-from pmetal.rewards.comparison import compare
-from pmetal.rewards.extraction import last_expression, marked_answer
+from pmetal.rewards.math.comparison import compare
+from pmetal.rewards.math.extraction import last_expression, marked_answer
 from tests.rewards.groups import ORIGIN, group, scorer_of, scores, totals
 
 MARKS = ["<answer>%s</answer>", r"So $\boxed{%s}$.", "#### %s", "Answer: %s", "A: %s"]

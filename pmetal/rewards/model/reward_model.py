@@ -41,7 +41,7 @@ class RewardModel(Reward):
         settings = self._settings
         if self._worker is None:  # not in `check`, since a dry run loads no weights
             self._worker = Worker(
-                "pmetal.rewards.classifier:load",
+                "pmetal.rewards.model.classifier:load",
                 self._folder or _inspect(self._name),
                 settings.reward_model_template,
                 settings.reward_model_max_length,

@@ -12,9 +12,9 @@ import mlx.nn as nn
 
 from pmetal.models import hub
 from pmetal.records import Message
-from pmetal.rewards.encoders import EncoderClassifier
-from pmetal.rewards.model import BATCH_TOKENS, ENCODERS
-from pmetal.rewards.model_input import Encoded, InputFormat
+from pmetal.rewards.model.encoders import EncoderClassifier
+from pmetal.rewards.model.inputs import Encoded, InputFormat
+from pmetal.rewards.model.reward_model import BATCH_TOKENS, ENCODERS
 from pmetal.rewards.reward import Verdict
 
 Request = tuple[str | list[Message], list[str]]  # a prompt and its completions

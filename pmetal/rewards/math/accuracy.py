@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from pmetal.records import Completion, Group, Problem
-from pmetal.rewards.comparison import compare, is_verbal, repeats_question
-from pmetal.rewards.extraction import (
+from pmetal.rewards.math.comparison import compare, is_verbal, repeats_question
+from pmetal.rewards.math.extraction import (
     last_expression,
     marked_answer,
     stated_answer,
     without_question,
 )
-from pmetal.rewards.notation import LONGEST
+from pmetal.rewards.math.notation import LONGEST
 from pmetal.rewards.reward import Progress, Reward, Verdict
 from pmetal.rewards.thinking import split_thinking
 from pmetal.rewards.worker import CallError, Worker
@@ -26,7 +26,7 @@ _SAFE = re.compile(rf"(?=.*\d)(?>(?:{_FLAT}|\{{(?>(?:{_FLAT}|\{{(?>{_FLAT}*)\}})
 class Accuracy(Reward):
     def __init__(self, timeout: float = _SECONDS) -> None:
         self._timeout = min(timeout, _SECONDS)
-        self._sympy = Worker("pmetal.rewards.symbolic:load")
+        self._sympy = Worker("pmetal.rewards.math.symbolic:load")
 
     async def check(self, problems: Sequence[Problem]) -> Mapping[int, str]:
         golds = {problem.gold for problem in problems}

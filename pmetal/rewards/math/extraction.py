@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pmetal.rewards.notation import squeeze, tidy
+from pmetal.rewards.math.notation import squeeze, tidy
 
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.S | re.I)
 _BRACE = re.compile(r"(\\(?:boxed|fbox) ?\{)|\\.|[{}]", re.S)

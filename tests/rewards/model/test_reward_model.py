@@ -7,11 +7,11 @@ from transformers import AutoTokenizer
 from pmetal.config.sections import RewardSettings
 from pmetal.errors import InputError
 from pmetal.models import hub
-from pmetal.rewards import classifier
-from pmetal.rewards.model_input import InputFormat
+from pmetal.rewards.model import classifier
+from pmetal.rewards.model.inputs import InputFormat
 from pmetal.rewards.scorer import reward_model_bytes
-from tests.rewards.classifiers import COMPLETIONS, PROMPT, RECORDED, TOKENS, write_classifier
 from tests.rewards.groups import group, scorer_of, scores
+from tests.rewards.model.classifiers import COMPLETIONS, PROMPT, RECORDED, TOKENS, write_classifier
 
 ORACLE = json.loads(RECORDED.read_text())
 

@@ -3,8 +3,8 @@
 import math
 import re
 
-from pmetal.rewards.extraction import expressions
-from pmetal.rewards.notation import (
+from pmetal.rewards.math.extraction import expressions
+from pmetal.rewards.math.notation import (
     HEDGE,
     LONGEST,
     quantity,

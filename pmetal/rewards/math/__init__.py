@@ -1,0 +1,1 @@
+"""The `accuracy` reward: finds a completion's final answer and compares it with the gold one."""

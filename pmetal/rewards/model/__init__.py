@@ -1,0 +1,1 @@
+"""`--reward-model`: a sequence classifier as a reward."""
