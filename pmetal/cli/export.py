@@ -48,8 +48,8 @@ def export(
     as_json: bool,
 ) -> None:
     """Write a run as a PEFT adapter or a fused model, with a model card."""
-    from pmetal.models.export import export_run
-    from pmetal.models.export_upload import check_upload, upload
+    from pmetal.export.export import export_run
+    from pmetal.export.upload import check_upload, upload
 
     if repo_id is not None:
         check_upload(repo_id)

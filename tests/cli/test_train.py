@@ -14,7 +14,7 @@ from pmetal.rewards.rules import form
 from pmetal.training.demonstrations import Demonstrations
 from tests import tiny
 from tests.cli.commands import SUMS, events, invoke, result_of, write_rows
-from tests.models.trained_runs import make_peft_adapter
+from tests.export.trained_runs import make_peft_adapter
 from tests.naive import naive_logprobs, tiny_policy
 
 THOUGHTS = [

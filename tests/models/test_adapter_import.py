@@ -8,11 +8,11 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import load_model
 
 from pmetal.errors import InputError
+from pmetal.export.export import export_run
 from pmetal.models.adapter_import import read_adapter
-from pmetal.models.export import export_run
 from tests import tiny
-from tests.models import trained_runs
-from tests.models.trained_runs import logits_of, logits_with, make_peft_adapter, make_run, noise
+from tests.export import trained_runs
+from tests.export.trained_runs import logits_of, logits_with, make_peft_adapter, make_run, noise
 
 
 @pytest.mark.parametrize(("layers", "keys"), [(1, None), (-1, ["self_attn.v_proj"])])

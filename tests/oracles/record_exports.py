@@ -17,8 +17,8 @@ FIXTURE = Path(__file__).with_name("exports.json")
 
 def record(python):
     import pmetal  # noqa: F401  (loads BLAS, which has to come before MLX)
-    from pmetal.models.export import export_run
-    from tests.models import trained_runs
+    from pmetal.export.export import export_run
+    from tests.export import trained_runs
 
     with tempfile.TemporaryDirectory() as temporary:
         cases, ours = {}, {}

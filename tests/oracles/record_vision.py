@@ -20,7 +20,7 @@ COMPLETION = (72, 105, 32, 116, 104, 101, 114, 101)
 
 def record(python):
     import pmetal  # noqa: F401  (loads BLAS, which has to come before MLX)
-    from pmetal.models.export import export_run
+    from pmetal.export.export import export_run
     from tests import tiny_vision
 
     with tempfile.TemporaryDirectory() as temporary:

@@ -13,8 +13,8 @@ from mlx.utils import tree_flatten
 from pmetal.cli.main import main
 from pmetal.config.commands import GrpoSettings, TrainSettings
 from pmetal.config.resolve import resolve
+from pmetal.export.export import export_run
 from pmetal.models.adapter_import import read_adapter
-from pmetal.models.export import export_run
 from pmetal.models.vision.processors import IdeficsProcessor, QwenProcessor
 from pmetal.records import Problem
 from pmetal.training.preflight import ModelFiles

@@ -12,12 +12,12 @@ from mlx_lm.utils import load_model, save_model
 
 from pmetal.cli.main import main
 from pmetal.errors import InputError, RunError
-from pmetal.models import export_layout
-from pmetal.models.export import export_run
+from pmetal.export import layout
+from pmetal.export.export import export_run
 from tests import tiny
-from tests.models import trained_runs
+from tests.export import trained_runs
+from tests.export.trained_runs import logits_of, make_run
 from tests.models.hub_server import serving
-from tests.models.trained_runs import logits_of, make_run
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_transformers_and_peft_give_our_logits(tmp_path, out, family, base, form
 @pytest.mark.parametrize("base", ["float", "4bit", "qlora"])
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5"])
 def test_mlx_lm_loads_the_fused_model_from_its_shards(tmp_path, out, monkeypatch, family, base):
-    monkeypatch.setattr(export_layout, "SHARD_BYTES", 200_000)
+    monkeypatch.setattr(layout, "SHARD_BYTES", 200_000)
     ours = make_run(tmp_path / "run", family, base)
     assert export_run(tmp_path / "run", "mlx", out).update_kept > 0.9999
     index = json.loads((out / "model.safetensors.index.json").read_text())

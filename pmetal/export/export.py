@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from pmetal.errors import InputError, RunError
+from pmetal.export.card import model_card
+from pmetal.export.fused import write_fused
+from pmetal.export.peft import write_peft
 from pmetal.models import hub
 from pmetal.models.adapter import CONFIG_FILE
 from pmetal.models.adapter_import import read_adapter
-from pmetal.models.export_card import model_card
-from pmetal.models.export_fused import write_fused
-from pmetal.models.export_peft import write_peft
 
 logger = logging.getLogger(__name__)
 

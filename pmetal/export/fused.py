@@ -15,7 +15,7 @@ from mlx_lm.utils import load_model
 from safetensors import safe_open
 
 from pmetal.errors import InputError
-from pmetal.models import export_layout as layout
+from pmetal.export import layout
 from pmetal.models import hub
 from pmetal.models.adapter import Adapter
 from pmetal.models.layer_names import LayerIndex, expert_path

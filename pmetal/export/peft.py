@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from pmetal.errors import InputError
+from pmetal.export.layout import SAME_NAMES, save_tensors
 from pmetal.models.adapter import CONFIG_FILE, Adapter
 from pmetal.models.adapter_import import PEFT_PREFIX, PEFT_WEIGHTS_FILE
-from pmetal.models.export_layout import SAME_NAMES, save_tensors
 from pmetal.models.layer_names import ending, expert_path, in_language_model
 
 logger = logging.getLogger(__name__)
