@@ -16,16 +16,16 @@ from mlx_lm.sample_utils import make_sampler
 
 from benchmarks.trainers.job import SYSTEM_PROMPT
 from pmetal.config.sections import EngineSettings, ModelSettings, PromptSettings
+from pmetal.engine.build import build_engine
+from pmetal.engine.engine import Counts, Engine
+from pmetal.engine.scheduler import Budget
+from pmetal.engine.sequence import Request, SamplingParams, Sequence
 from pmetal.models.chat import Chat
 from pmetal.models.hub import locate
 from pmetal.models.loading import load_policy
 from pmetal.ops import device
 from pmetal.ops.noise import key_of
 from pmetal.records import Problem, Prompt
-from pmetal.rollout.assembly import build_engine
-from pmetal.rollout.engine import Counts, Engine
-from pmetal.rollout.rows import Request, Row, Sampling
-from pmetal.rollout.scheduler import Budget
 
 LIMIT = 64
 TURN = 8  # passes
@@ -50,10 +50,12 @@ class Bench:
         return build_engine(self.policy, self.chat, self.settings, settings, Budget())
 
 
-def submit(engine, prompts, size, temperature=1.0, epoch=0, limit=LIMIT) -> list[Row]:
+def submit(engine, prompts, size, temperature=1.0, epoch=0, limit=LIMIT) -> list[Sequence]:
     engine.restart()
     return [
-        engine.submit(Request(prompt, key_of(epoch, prompt.ids, n), limit, Sampling(temperature)))
+        engine.submit(
+            Request(prompt, key_of(epoch, prompt.ids, n), limit, SamplingParams(temperature))
+        )
         for prompt in prompts
         for n in range(size)
     ]

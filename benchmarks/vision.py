@@ -14,15 +14,15 @@ import click
 
 import pmetal  # noqa: F401  (loads BLAS, which has to come before MLX)
 from pmetal.config.commands import GrpoSettings
+from pmetal.engine.engine import Engine
+from pmetal.engine.model_runner import ModelRunner
+from pmetal.engine.scheduler import Budget
+from pmetal.engine.sequence import Request
 from pmetal.models.vision.features import FeatureCache
 from pmetal.objective.advantages import advantages
 from pmetal.objective.batch import minibatches
 from pmetal.ops import device, dispatch
 from pmetal.records import Completion, Group, Problem
-from pmetal.rollout.decoder import Decoder
-from pmetal.rollout.engine import Engine
-from pmetal.rollout.rows import Request
-from pmetal.rollout.scheduler import Budget
 from pmetal.training.optimiser import Optimiser, OptimiserState
 from pmetal.training.preflight import ModelFiles
 from pmetal.training.ranks import Ranks
@@ -58,7 +58,7 @@ def step(files: ModelFiles, policy, copies: int) -> Step:
 
     began = time.perf_counter()
     prompts = [files.chat.render(problem) for problem in problems]
-    engine = Engine(Decoder(network, None), (), Budget())  # no stop token: all have one length
+    engine = Engine(ModelRunner(network, None), (), Budget())  # no stop token: all have one length
     rows = [engine.submit(Request(prompts[n // size], n, limit)) for n in range(COMPLETIONS)]
     while engine.busy:
         engine.step()

@@ -4,13 +4,13 @@ import mlx.core as mx
 import numpy as np
 
 from pmetal.config.sections import ModelSettings
+from pmetal.engine.engine import Engine
+from pmetal.engine.model_runner import ModelRunner
+from pmetal.engine.scheduler import Budget
+from pmetal.engine.unbatched import UnbatchedRunner
 from pmetal.models.loading import load_policy
 from pmetal.models.network import Network
 from pmetal.records import Completion, Draw, Group, Problem, Prompt, Turn
-from pmetal.rollout.decoder import Decoder
-from pmetal.rollout.engine import Engine
-from pmetal.rollout.plain import PlainDecoder
-from pmetal.rollout.scheduler import Budget
 from tests.tiny import checkpoint
 
 
@@ -29,10 +29,10 @@ def tiny_policy(family="qwen3", dtype="float32", bits=None, lora=True, seed=0, *
 def tiny_engine(policy, stop_ids=(), kv_bits=None, speculation=None, **budget):
     budget = Budget(**budget)
     if isinstance(policy.network, Network):
-        decoder = Decoder(policy.network, kv_bits, budget.history_bytes)
+        runner = ModelRunner(policy.network, kv_bits, budget.prefix_cache_bytes)
     else:
-        decoder = PlainDecoder(policy.network)
-    return Engine(decoder, stop_ids, budget, speculation)
+        runner = UnbatchedRunner(policy.network)
+    return Engine(runner, stop_ids, budget, speculation)
 
 
 def finish(engine, requests):

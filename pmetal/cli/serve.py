@@ -22,10 +22,10 @@ def serve(settings: ServeSettings, as_json: bool) -> None:
         with contextlib.redirect_stdout(sys.stderr):  # libraries print, and stdout is the result's
             from pmetal.training.serving import serving
 
-            url, relay = stack.enter_context(serving(settings))
+            url, async_engine = stack.enter_context(serving(settings))
         if as_json:
             print_json({"url": url, "model": settings.model})
         else:
             click.echo(inert(f"Serving {settings.model} at {url}"))
         while True:
-            relay.work()
+            async_engine.work()

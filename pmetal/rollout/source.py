@@ -1,18 +1,18 @@
 """Where groups come from."""
 
-from collections.abc import Sequence
+from collections import abc
 from typing import Protocol
 
 from pmetal.config.sections import SamplingSettings
+from pmetal.engine.engine import Engine
+from pmetal.engine.sequence import Request, SamplingParams, Sequence
 from pmetal.models.chat import Chat
 from pmetal.ops.noise import key_of
 from pmetal.records import Completion, Draw, Group, Problem
-from pmetal.rollout.engine import Engine
-from pmetal.rollout.rows import Request, Row, Sampling
 
 
 class Source(Protocol):
-    problems: Sequence[Problem]
+    problems: abc.Sequence[Problem]
     engine: Engine
 
     def start(self, draw: Draw, policy_version: int) -> None:
@@ -25,7 +25,7 @@ class Source(Protocol):
 class DatasetSource:
     def __init__(
         self,
-        problems: Sequence[Problem],
+        problems: abc.Sequence[Problem],
         chat: Chat,
         engine: Engine,
         settings: SamplingSettings,
@@ -34,25 +34,25 @@ class DatasetSource:
     ) -> None:
         self.problems, self.engine = problems, engine
         self._chat, self._settings, self._size, self._key = chat, settings, group_size, key
-        self._open: dict[Draw, tuple[int, list[Row]]] = {}
+        self._open: dict[Draw, tuple[int, list[Sequence]]] = {}
 
     def start(self, draw: Draw, policy_version: int) -> None:
         settings = self._settings
         prompt = self._chat.render(self.problems[draw.index])
-        sampling = Sampling(settings.temperature, settings.top_k, settings.top_p)
+        sampling = SamplingParams(settings.temperature, settings.top_k, settings.top_p)
         keys = (key_of(self._key, draw.number, n) for n in range(self._size))
         requests = (Request(prompt, key, settings.max_completion_length, sampling) for key in keys)
         self._open[draw] = policy_version, [self.engine.submit(request) for request in requests]
 
     def advance(self) -> list[Group]:
         self.engine.step()
-        done = [draw for draw, (_, rows) in self._open.items() if all(row.finish for row in rows)]
+        done = [draw for draw, (_, seqs) in self._open.items() if all(seq.finish for seq in seqs)]
         return [self._group(draw, *self._open.pop(draw)) for draw in done]
 
-    def _group(self, draw: Draw, policy_version: int, rows: list[Row]) -> Group:
+    def _group(self, draw: Draw, policy_version: int, seqs: list[Sequence]) -> Group:
         completions = tuple(
-            Completion((row.turn,), self._chat.decode(row.ids), truncated=row.finish == "length")
-            for row in rows
+            Completion((seq.turn,), self._chat.decode(seq.ids), truncated=seq.finish == "length")
+            for seq in seqs
         )
-        prompt = rows[0].request.prompt
+        prompt = seqs[0].request.prompt
         return Group(self.problems[draw.index], prompt, completions, draw, policy_version)

@@ -4,9 +4,9 @@ import asyncio
 import time
 
 from pmetal.config.commands import GrpoSettings
+from pmetal.engine.sequence import Request, SamplingParams
 from pmetal.ops.noise import key_of
 from pmetal.records import Message, Prompt, Turn
-from pmetal.rollout.rows import Request, Sampling
 from pmetal.tasks.prompts import Prompter
 from pmetal.tasks.schema import ChatRequest, Refusal
 from pmetal.tasks.writer import Emit, Reply, Write
@@ -42,8 +42,8 @@ class Episode:
                 self._prompter.render(body, self.turns),
                 key_of(*self._key, number),
                 settings.max_completion_length,
-                Sampling(settings.temperature, settings.top_k, settings.top_p),
-                keep_history=number + 1 < settings.max_turns,
+                SamplingParams(settings.temperature, settings.top_k, settings.top_p),
+                cache_prefix=number + 1 < settings.max_turns,
             )
             try:
                 reply = await self._write(request, body, emit)

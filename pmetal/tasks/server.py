@@ -9,14 +9,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from pmetal.config.commands import ServeSettings
+from pmetal.engine.async_engine import AsyncEngine
+from pmetal.engine.sequence import Request, SamplingParams
 from pmetal.errors import InputError
 from pmetal.models.chat import Chat
 from pmetal.ops.noise import key_of
-from pmetal.rollout.rows import Request, Sampling
 from pmetal.tasks import endpoint
 from pmetal.tasks.addresses import is_loopback, read_key
 from pmetal.tasks.prompts import Prompter
-from pmetal.tasks.relay import Relay
 from pmetal.tasks.schema import ChatRequest, Refusal
 from pmetal.tasks.writer import Emit, Reply, Writer
 
@@ -36,9 +36,11 @@ def server_key(settings: ServeSettings) -> str | None:
 
 
 class Routes:
-    def __init__(self, settings: ServeSettings, key: str | None, chat: Chat, relay: Relay) -> None:
+    def __init__(
+        self, settings: ServeSettings, key: str | None, chat: Chat, async_engine: AsyncEngine
+    ) -> None:
         self._settings, self._key = settings, key
-        self._prompter, self._writer = Prompter(chat), Writer(chat, relay)
+        self._prompter, self._writer = Prompter(chat), Writer(chat, async_engine)
         self._numbers, self._open = itertools.count(), 0
         created = int(time.time())
         self._card = {"id": settings.model, "object": "model", "created": created}
@@ -82,13 +84,13 @@ class Routes:
     async def _respond(self, body: ChatRequest, emit: Emit | None) -> Reply:
         _refuse_unsupported(body)
         settings = self._settings
-        sampling = Sampling(
+        sampling = SamplingParams(
             settings.temperature if body.temperature is None else body.temperature,
             settings.top_k if body.top_k is None else max(0, body.top_k),
             settings.top_p if body.top_p is None else body.top_p,
         )
         if min(sampling.temperature, sampling.top_p) < 1e-5:  # greedy, and nothing overflows
-            sampling = Sampling(temperature=0)
+            sampling = SamplingParams(temperature=0)
         most = settings.max_completion_length
         length = min(most, body.max_completion_tokens or body.max_tokens or most)
         seed = (settings.seed, next(self._numbers)) if body.seed is None else body.seed

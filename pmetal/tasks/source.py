@@ -8,15 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from pmetal.config.commands import GrpoSettings
+from pmetal.engine.async_engine import AsyncEngine
+from pmetal.engine.sequence import Request
 from pmetal.errors import InputError, RunError
 from pmetal.models.chat import Chat
 from pmetal.records import Completion, Draw, Group, Problem, Prompt, Turn
-from pmetal.rollout.rows import Request
 from pmetal.tasks.addresses import app_url, choose_callback, http_url
 from pmetal.tasks.arena import Arena, Mode, Outcome
 from pmetal.tasks.background import Background, bind
 from pmetal.tasks.client import AppClient
-from pmetal.tasks.relay import Relay
 from pmetal.tasks.schema import ChatRequest
 from pmetal.tasks.writer import Emit, Reply, Write, Writer
 
@@ -86,15 +86,15 @@ class TaskSource:
         mode: Mode,
         app: TaskApp,
         chat: Chat,
-        relay: Relay,
+        async_engine: AsyncEngine,
         group_size: int,
         key: int,
     ) -> None:
         self.problems: Sequence[Problem] = Seeds(seeds)
-        self.engine = relay.engine
-        self._seeds, self._app, self._chat, self._relay = seeds, app, chat, relay
+        self.engine = async_engine.engine
+        self._seeds, self._app, self._chat, self._relay = seeds, app, chat, async_engine
         self._mode, self._size, self._key = mode, group_size, key
-        self._write = Writer(chat, relay).write
+        self._write = Writer(chat, async_engine).write
         self._open: dict[Draw, tuple[int, Future[list[Outcome]]]] = {}
         self._has_worked = False
         self._failed: dict[int, str | None] = {}  # by seed, until an episode has worked

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from pmetal.engine.async_engine import AsyncEngine
+from pmetal.engine.sequence import Request
 from pmetal.models.chat import Chat
 from pmetal.ops.noise import key_of
 from pmetal.records import Message, Turn
-from pmetal.rollout.rows import Request
-from pmetal.tasks.relay import Relay
 from pmetal.tasks.schema import ChatRequest
 from pmetal.tasks.text import GrowingText
 from pmetal.tasks.tools import ToolCall, ToolReader
@@ -32,8 +32,8 @@ Write = Callable[[Request, ChatRequest, Emit | None], Awaitable[Reply]]
 class Writer:
     """Runs on the HTTP thread, so that the engine's has only tokens to deal with."""
 
-    def __init__(self, chat: Chat, relay: Relay) -> None:
-        self._chat, self._relay = chat, relay
+    def __init__(self, chat: Chat, async_engine: AsyncEngine) -> None:
+        self._chat, self._relay = chat, async_engine
 
     async def write(self, request: Request, body: ChatRequest, emit: Emit | None) -> Reply:
         reader = ToolReader(body.offered_tools, request.prompt.opens_thinking)

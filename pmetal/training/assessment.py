@@ -12,6 +12,8 @@ from typing import Any
 from pmetal.config.commands import EvalSettings
 from pmetal.config.sections import RewardSettings
 from pmetal.data.dataset import Dataset, load_dataset
+from pmetal.engine.build import build_engine, check_draft_model
+from pmetal.engine.scheduler import Budget
 from pmetal.errors import InputError, RunError
 from pmetal.models.adapter_import import read_adapter
 from pmetal.ops import device, dispatch
@@ -19,8 +21,6 @@ from pmetal.ops.noise import key_of
 from pmetal.records import Group, ScoredGroup
 from pmetal.reporting.progress import counting
 from pmetal.rewards.scorer import Scorer, choose_rewards
-from pmetal.rollout.assembly import build_engine, check_draft_model
-from pmetal.rollout.scheduler import Budget
 from pmetal.rollout.source import DatasetSource
 from pmetal.training.estimates import LEVEL, interval, paired_p_value, pass_at
 from pmetal.training.evaluation import try_all
@@ -132,7 +132,7 @@ def _try_each_side(
     if settings.adapter:
         read_adapter(settings.adapter)  # to refuse a bad one before the weights are fetched
     longest = max(chat.lengths(likely_longest(problems, prompt_size)))
-    at_once = min(len(problems), math.ceil(Budget.rows / samples))
+    at_once = min(len(problems), math.ceil(Budget.max_seqs / samples))
     work = Work(longest, settings.max_completion_length, samples, at_once)
     plan = plan_memory(model.folder, settings, work)
     plan.enforce()

@@ -8,12 +8,12 @@ from typing import Protocol
 from pmetal.config.commands import GrpoSettings, TrainSettings
 from pmetal.config.sections import EngineSettings
 from pmetal.data.dataset import Dataset, load_dataset
+from pmetal.engine.build import build_engine, check_draft_model
 from pmetal.models.policy import Policy
 from pmetal.objective.presets import Algorithm
 from pmetal.ops.noise import key_of
 from pmetal.records import Problem
 from pmetal.rewards.scorer import Scorer, choose_rewards
-from pmetal.rollout.assembly import build_engine, check_draft_model
 from pmetal.rollout.source import DatasetSource, Source
 from pmetal.training.collector import Collector
 from pmetal.training.demonstrations import IMITATION, Demonstrations

@@ -7,9 +7,9 @@ several copies of its largest temporary array, though it never needs more than t
 import math
 from dataclasses import dataclass
 
+from pmetal.engine.scheduler import Budget
 from pmetal.models.head import LOGIT_ROWS
 from pmetal.ops.causal import is_fused, unfused_scores
-from pmetal.rollout.scheduler import Budget
 from pmetal.training.sizes import Block, Sizes
 
 _FUSED_QUERIES = 1024  # allowed for the tile of scores that a fused backward pass works on
@@ -130,7 +130,7 @@ class Sampling:
     def token_bytes(self) -> float:
         return sum(model.kv_bytes(self.kv_bits) for model in self.models)
 
-    def row_bytes(self) -> float:
+    def seq_bytes(self) -> float:
         policy, work = self.models[0], self.work
         logits = 4 * policy.vocab * (8 if self.is_truncated else 4)
         scores = 3 * 4 * policy.heads * (work.prompt_tokens + work.completion_tokens)
@@ -145,7 +145,7 @@ class Sampling:
         work = self.work
         prompts = min(rows, work.groups, math.ceil(rows / work.group_size) + 1)
         tokens = prompts * work.prompt_tokens + rows * work.completion_tokens
-        return tokens * self.token_bytes() + rows * self.row_bytes()
+        return tokens * self.token_bytes() + rows * self.seq_bytes()
 
     def rollout(self, rows: int) -> int:
         policy, prompt = self.models[0], self.work.prompt_tokens

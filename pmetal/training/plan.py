@@ -20,6 +20,7 @@ from pmetal.config.sections import (
     VisionSettings,
     WeightSettings,
 )
+from pmetal.engine.scheduler import Budget
 from pmetal.errors import InputError
 from pmetal.models import hub
 from pmetal.models.adapter_import import read_adapter
@@ -27,7 +28,6 @@ from pmetal.models.head import LOGIT_ROWS
 from pmetal.models.vision import FEATURE_CACHE_BYTES
 from pmetal.ops import device
 from pmetal.rewards.model.reward_model import reward_model_bytes
-from pmetal.rollout.scheduler import Budget
 from pmetal.training.footprint import Learning, Sampling, Work
 from pmetal.training.microbatch import JOIN_UP_TO, pass_limit
 from pmetal.training.sizes import Sizes, Tower
@@ -121,9 +121,9 @@ def _fit(
     phases = {"loading": 2 * model.width * model.largest_tensor if model.is_quantised else 0}
     rollout, rows, tokens, recompute, logit_rows = Budget(), 0, 0, False, 0
     if sampling:
-        most = min(Budget.rows, sampling.work.groups * sampling.work.group_size)
+        most = min(Budget.max_seqs, sampling.work.groups * sampling.work.group_size)
         rows = next((n for n in range(most, 0, -1) if sampling.rollout(n) <= room), 1)
-        sizes = sampling.storage(rows), sampling.token_bytes(), sampling.row_bytes()
+        sizes = sampling.storage(rows), sampling.token_bytes(), sampling.seq_bytes()
         rollout = Budget(most, *sizes, Budget.prefill_tokens, held.get("history", 0))
         phases["rollout"] = sampling.rollout(rows)
     if learning and isinstance(settings, WeightSettings):

@@ -4,22 +4,22 @@ import contextlib
 from collections.abc import Iterator
 
 from pmetal.config.commands import ServeSettings
+from pmetal.engine.async_engine import AsyncEngine
+from pmetal.engine.build import build_engine, check_draft_model
 from pmetal.models import hub
 from pmetal.models.adapter_import import read_adapter
 from pmetal.models.chat import Chat
 from pmetal.models.loading import load_policy
 from pmetal.ops import dispatch
-from pmetal.rollout.assembly import build_engine, check_draft_model
 from pmetal.tasks.addresses import http_url
 from pmetal.tasks.background import Background, bind
-from pmetal.tasks.relay import Relay
 from pmetal.tasks.server import Routes, server_key
 from pmetal.training.plan import Work, plan_memory
 
 
 @contextlib.contextmanager
-def serving(settings: ServeSettings) -> Iterator[tuple[str, Relay]]:
-    """Gives the base URL, and the relay whose `work` this thread has to keep calling."""
+def serving(settings: ServeSettings) -> Iterator[tuple[str, AsyncEngine]]:
+    """Gives the base URL, and the async_engine whose `work` this thread has to keep calling."""
     key, trust = server_key(settings), settings.trust_remote_code
     with bind(settings.host, settings.port, "--host or --port") as listener, Background() as http:
         folder = hub.locate(settings.model, weights=False, trust_remote_code=trust)
@@ -36,6 +36,6 @@ def serving(settings: ServeSettings) -> Iterator[tuple[str, Relay]]:
         if settings.adapter:
             policy.load_adapter(read_adapter(settings.adapter, policy.model))
 
-        relay = Relay(build_engine(policy, chat, settings, settings, plan.rollout))
-        http.serve(Routes(settings, key, chat, relay).app, listener)
-        yield http_url(settings.host, listener.getsockname()[1]) + "/v1", relay
+        async_engine = AsyncEngine(build_engine(policy, chat, settings, settings, plan.rollout))
+        http.serve(Routes(settings, key, chat, async_engine).app, listener)
+        yield http_url(settings.host, listener.getsockname()[1]) + "/v1", async_engine

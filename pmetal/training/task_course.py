@@ -5,10 +5,10 @@ import logging
 
 from pmetal.config.commands import GrpoSettings
 from pmetal.data.dataset import Dataset
+from pmetal.engine.async_engine import AsyncEngine
+from pmetal.engine.build import build_engine, check_draft_model
 from pmetal.models.policy import Policy
 from pmetal.ops.noise import key_of
-from pmetal.rollout.assembly import build_engine, check_draft_model
-from pmetal.tasks.relay import Relay
 from pmetal.tasks.source import Seeds, TaskApp, TaskSource
 from pmetal.training.course import experience_of, scorer_for
 from pmetal.training.evaluation import Evaluator
@@ -54,7 +54,7 @@ class TaskCourse:
         shared = (
             self._app,
             chat,
-            Relay(build_engine(policy, chat, settings, settings, plan.rollout)),
+            AsyncEngine(build_engine(policy, chat, settings, settings, plan.rollout)),
         )
         size, key = settings.num_generations, key_of(settings.seed, "train")
         source = TaskSource(settings.training_seeds, "rl", *shared, size, key)

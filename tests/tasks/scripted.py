@@ -5,10 +5,10 @@ import contextlib
 from openai import OpenAI
 
 from pmetal.config.commands import ServeSettings
+from pmetal.engine.async_engine import AsyncEngine
+from pmetal.engine.sequence import Prefix, Sequence
 from pmetal.models.chat import Chat
-from pmetal.rollout.rows import Prefix, Row
 from pmetal.tasks.background import Background, bind
-from pmetal.tasks.relay import Relay
 from pmetal.tasks.server import Routes
 from tests.tasks.threads import pumping
 from tests.tiny import checkpoint
@@ -27,7 +27,7 @@ class ScriptedEngine:
 
     def submit(self, request):
         self.requests.append(request)
-        row = Row(request, Prefix(request.prompt))
+        row = Sequence(request, Prefix(request.prompt))
         self._rows[row] = [*self._script(request).encode(), self._stop][: request.max_tokens]
         return row
 
@@ -49,9 +49,9 @@ class ScriptedEngine:
 def scripted_server(script, family="qwen2", **settings):
     settings = ServeSettings(model="tiny", **settings)
     chat = Chat.load(checkpoint(family), settings)
-    relay = Relay(ScriptedEngine(chat, script))
-    with bind("127.0.0.1", 0, "") as listener, Background() as http, pumping(relay):
-        http.serve(Routes(settings, settings.api_key, chat, relay).app, listener)
+    async_engine = AsyncEngine(ScriptedEngine(chat, script))
+    with bind("127.0.0.1", 0, "") as listener, Background() as http, pumping(async_engine):
+        http.serve(Routes(settings, settings.api_key, chat, async_engine).app, listener)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         with OpenAI(base_url=url, api_key=settings.api_key or "unused", max_retries=0) as client:
-            yield client, relay.engine
+            yield client, async_engine.engine

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pmetal.rollout.rows import Sampling
+from pmetal.engine.sequence import SamplingParams
 from pmetal.tasks.text import GrowingText
 from pmetal.tasks.tools import ToolReader
 from tests.tasks.apps import HELLO
@@ -128,11 +128,14 @@ def test_streamed_content_never_runs_into_a_call(pieces, opens_thinking):
 def test_a_request_overrides_the_sampling_flags_up_to_the_length_limit(server):
     _, engine, _ = server
     both_ways(server, "", max_tokens=10**9)
-    assert (engine.requests[-1].sampling, engine.requests[-1].max_tokens) == (Sampling(0.7), 300)
+    assert (engine.requests[-1].sampling, engine.requests[-1].max_tokens) == (
+        SamplingParams(0.7),
+        300,
+    )
     both_ways(server, "", temperature=1.5, top_p=0.5, extra_body={"top_k": 4})
-    assert engine.requests[-1].sampling == Sampling(1.5, 4, 0.5)
+    assert engine.requests[-1].sampling == SamplingParams(1.5, 4, 0.5)
     both_ways(server, "", temperature=1e-300)
-    assert engine.requests[-1].sampling == Sampling(0)
+    assert engine.requests[-1].sampling == SamplingParams(0)
 
 
 @pytest.mark.parametrize(

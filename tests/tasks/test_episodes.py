@@ -6,8 +6,8 @@ import aiohttp
 import mlx.core as mx
 import pytest
 
+from pmetal.engine.engine import Engine
 from pmetal.models.pack import Tree
-from pmetal.rollout.engine import Engine
 from pmetal.training.experience import Experience
 from pmetal.training.preflight import ModelFiles
 from tests.tasks.apps import HELLO, KEY, App, completions, lines, one_turn, train

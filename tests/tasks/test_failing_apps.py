@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from aiohttp import web
 
-from pmetal.rollout.engine import Engine
+from pmetal.engine.engine import Engine
 from pmetal.tasks import client
 from pmetal.tasks.background import bind
 from tests.tasks.apps import HELLO, KEY, App, completions, lines, one_turn, train

@@ -15,9 +15,9 @@ from pmetal.cli.main import main
 from pmetal.config.commands import ServeSettings
 from pmetal.config.resolve import resolve
 from pmetal.config.sections import PromptSettings
+from pmetal.engine.sequence import Request, SamplingParams
 from pmetal.models.adapter import Adapter, write_adapter
 from pmetal.models.chat import Chat
-from pmetal.rollout.rows import Request, Sampling
 from pmetal.tasks.background import bind
 from pmetal.training import serving as assembly
 from tests.naive import finish, tiny_engine, tiny_policy
@@ -37,10 +37,10 @@ def no_key_in_the_environment(monkeypatch):
 def served():
     settings = ServeSettings(model=FOLDER, port=0, api_key="k", max_requests=8)
     with (
-        assembly.serving(settings) as (url, relay),
+        assembly.serving(settings) as (url, async_engine),
         openai.OpenAI(base_url=url, api_key="k", max_retries=0) as client,
     ):
-        yield client, relay
+        yield client, async_engine
 
 
 def ask(client, messages=HELLO, **fields):
@@ -50,14 +50,17 @@ def ask(client, messages=HELLO, **fields):
 def test_a_greedy_reply_is_that_of_the_model_with_its_adapter(tmp_path):
     policy, chat = tiny_policy("qwen2"), Chat.load(checkpoint("qwen2"), PromptSettings())
     write_adapter(tmp_path, Adapter(policy.weights, policy.lora_scale), FOLDER, 2)
-    request = Request(chat.render_messages(HELLO), 0, 12, Sampling(0))
+    request = Request(chat.render_messages(HELLO), 0, 12, SamplingParams(0))
     [expected] = finish(tiny_engine(policy, chat.stop_ids), [request])
     [base] = finish(tiny_engine(tiny_policy("qwen2", lora=False), chat.stop_ids), [request])
     assert chat.decode(base.ids) != chat.decode(expected.ids)
 
-    with assembly.serving(ServeSettings(model=FOLDER, adapter=tmp_path, port=0)) as (url, relay):
+    with assembly.serving(ServeSettings(model=FOLDER, adapter=tmp_path, port=0)) as (
+        url,
+        async_engine,
+    ):
         client = openai.OpenAI(base_url=url, api_key="unused")
-        reply = while_serving(relay, lambda: ask(client, temperature=0, max_tokens=12))
+        reply = while_serving(async_engine, lambda: ask(client, temperature=0, max_tokens=12))
     assert reply.choices[0].message.content == chat.decode(expected.ids)
     assert reply.choices[0].finish_reason == expected.finish
     assert reply.usage.prompt_tokens == len(request.prompt.ids)
@@ -65,14 +68,14 @@ def test_a_greedy_reply_is_that_of_the_model_with_its_adapter(tmp_path):
 
 
 def test_a_seed_repeats_whether_streamed_or_not_and_no_seed_differs(served):
-    client, relay = served
+    client, async_engine = served
 
     def work():
         options = {"stream": True, "stream_options": {"include_usage": True}}
         chunks = list(ask(client, seed=3, max_completion_tokens=40, **options))
         return chunks, [ask(client, max_tokens=40, **seed) for seed in ({"seed": 3}, {}, {})]
 
-    (*chunks, last), (whole, *unseeded) = while_serving(relay, work)
+    (*chunks, last), (whole, *unseeded) = while_serving(async_engine, work)
     pieces = [chunk.choices[0].delta.content or "" for chunk in chunks]
     assert len(pieces) > 5 and "".join(pieces) == whole.choices[0].message.content
     assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason
@@ -81,7 +84,7 @@ def test_a_seed_repeats_whether_streamed_or_not_and_no_seed_differs(served):
 
 
 def test_requests_share_forward_passes_and_keep_their_own_replies(served):
-    client, relay = served
+    client, async_engine = served
 
     def replies(at_once):
         with ThreadPoolExecutor(at_once) as pool:
@@ -90,23 +93,23 @@ def test_requests_share_forward_passes_and_keep_their_own_replies(served):
     def serve_all_at_once():
         with ThreadPoolExecutor(1) as pool:
             result = pool.submit(replies, 8)
-            while relay._inbox.qsize() < 8:
+            while async_engine._inbox.qsize() < 8:
                 time.sleep(0.01)
-            return while_serving(relay, result.result)
+            return while_serving(async_engine, result.result)
 
-    alone = while_serving(relay, lambda: replies(1))
-    relay.wake()
-    relay.work()
-    passes_alone, _ = relay.engine.counts.passes, relay.engine.restart()
+    alone = while_serving(async_engine, lambda: replies(1))
+    async_engine.wake()
+    async_engine.work()
+    passes_alone, _ = async_engine.engine.counts.passes, async_engine.engine.restart()
     assert serve_all_at_once() == alone
-    assert relay.engine.counts.passes <= 26 < passes_alone / 3
+    assert async_engine.engine.counts.passes <= 26 < passes_alone / 3
 
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_frees_its_row(served, monkeypatch, stream):
-    client, relay = served
-    monkeypatch.setattr(relay.engine, "_stop_ids", ())
-    relay.engine.restart()
+    client, async_engine = served
+    monkeypatch.setattr(async_engine.engine, "_stop_ids", ())
+    async_engine.engine.restart()
 
     def leave():
         if stream:
@@ -116,20 +119,20 @@ def test_a_client_that_leaves_frees_its_row(served, monkeypatch, stream):
             with pytest.raises(openai.APITimeoutError):
                 ask(client, timeout=0.2)
 
-    while_serving(relay, leave)
-    while relay.engine.busy:
-        relay.work()
-    assert 0 < relay.engine.counts.tokens < 2000  # of 4096
+    while_serving(async_engine, leave)
+    while async_engine.engine.busy:
+        async_engine.work()
+    assert 0 < async_engine.engine.counts.tokens < 2000  # of 4096
 
 
 def test_the_next_turn_reads_only_what_is_new(served):
-    client, relay = served
+    client, async_engine = served
     long = [{"role": "user", "content": "word " * 60}]
-    first = while_serving(relay, lambda: ask(client, long, max_tokens=2))
-    before = relay.engine.counts.positions
+    first = while_serving(async_engine, lambda: ask(client, long, max_tokens=2))
+    before = async_engine.engine.counts.positions
     more = [*long, {"role": "assistant", "content": "Yes"}, *HELLO]
-    while_serving(relay, lambda: ask(client, more, max_tokens=2))
-    assert relay.engine.counts.positions - before < 50 < 300 < first.usage.prompt_tokens
+    while_serving(async_engine, lambda: ask(client, more, max_tokens=2))
+    assert async_engine.engine.counts.positions - before < 50 < 300 < first.usage.prompt_tokens
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "mac.example"])

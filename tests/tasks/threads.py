@@ -5,23 +5,23 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 
-def while_serving(relay, client_work):
+def while_serving(async_engine, client_work):
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(client_work)
-        result.add_done_callback(lambda _: relay.wake())
+        result.add_done_callback(lambda _: async_engine.wake())
         while not result.done():
-            relay.work()
+            async_engine.work()
         return result.result()
 
 
 @contextlib.contextmanager
-def pumping(relay):
+def pumping(async_engine):
     """For an engine with no tensors."""
     done = threading.Event()
 
     def pump():
         while not done.is_set():
-            relay.work()
+            async_engine.work()
 
     thread = threading.Thread(target=pump)
     thread.start()
@@ -29,5 +29,5 @@ def pumping(relay):
         yield
     finally:
         done.set()
-        relay.wake()
+        async_engine.wake()
         thread.join()

@@ -23,7 +23,7 @@ from pmetal.errors import PmetalError
 from pmetal.rewards import choice
 from pmetal.training import link
 from pmetal.training.optimiser import Optimiser
-from tests.rollout.eager import draft_every_guess
+from tests.engine.eager import draft_every_guess
 from tests.training import runs
 
 # As the command does, it joins the others before its slow imports.

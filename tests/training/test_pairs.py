@@ -6,8 +6,8 @@ import json
 import pytest
 
 from tests import tiny_vision
+from tests.engine.eager import draft_every_guess
 from tests.rewards.model.classifiers import RECORDED, write_classifier
-from tests.rollout.eager import draft_every_guess
 from tests.training import runs
 from tests.training.on_ranks import finish, outcome, take_runs
 

@@ -24,9 +24,9 @@ from tests.training import runs
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
+from pmetal.engine.model_runner import ModelRunner
+from pmetal.engine.sequence import Prefix
 from pmetal.models.pack import Pack
-from pmetal.rollout.decoder import Decoder
-from pmetal.rollout.rows import Prefix
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MAC_16_GB = 11.4
@@ -116,10 +116,10 @@ def test_a_token_costs_what_the_cache_stores(family, bits):
     settings = settings_for(folder, grpo_kv_bits=bits)
     network, stored = load_policy(folder, settings).network, []
     for length in (4, 8):
-        decoder, prefix = Decoder(network, bits), Prefix(Prompt(tuple(range(length)), ""))
-        decoder.begin(prefix)
-        decoder.prefill([(prefix, length)])
-        stored.append(decoder.nbytes)
+        runner, prefix = ModelRunner(network, bits), Prefix(Prompt(tuple(range(length)), ""))
+        runner.begin(prefix)
+        runner.prefill([(prefix, length)])
+        stored.append(runner.nbytes)
     plan = plan_memory(folder, settings, Work(8, 8, 2, 1))
     assert plan.rollout.token_bytes == (stored[1] - stored[0]) / 4
 
@@ -242,7 +242,7 @@ def test_a_command_pays_only_for_what_it_does(on_a_mac):
     assert {"training_state", "history"}.isdisjoint(on_a_mac(kind=EvalSettings).parts)
     assert "rollout" not in on_a_mac(kind=TrainSettings).parts
     assert "rollout" in on_a_mac(kind=TrainSettings, eval_dataset="test.jsonl").parts
-    assert on_a_mac(kind=ServeSettings).rollout.history_bytes > 0
+    assert on_a_mac(kind=ServeSettings).rollout.prefix_cache_bytes > 0
 
 
 def test_a_server_leaves_room_for_a_requests_own_top_p(on_a_mac):
@@ -267,7 +267,7 @@ def test_an_adapter_keeps_its_rank_and_other_models_are_counted(tmp_path):
     assert plan.parts["training_state"] == 3 * size_of(policy.weights)
     assert plan.parts["draft_model"] == weights < plan.parts["reward_model"]
     assert plan.rollout.token_bytes == 2 * alone.rollout.token_bytes
-    assert plan.rollout.row_bytes == 4 * alone.rollout.row_bytes  # three drafted tokens
+    assert plan.rollout.seq_bytes == 4 * alone.rollout.seq_bytes  # three drafted tokens
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import threading
 import mlx.core as mx
 import pytest
 
-from pmetal.rollout import assembly
-from pmetal.rollout.decoder import Decoder
+from pmetal.engine import build
+from pmetal.engine.model_runner import ModelRunner
 from pmetal.training.journal import Journal
 from tests.training import runs
 
@@ -77,22 +77,22 @@ def test_no_other_thread_runs_code_that_uses_mlx(tmp_path):
 
 
 def test_a_long_prompt_is_read_in_passes_too_short_for_the_gpus_watchdog(tmp_path, monkeypatch):
-    sizes, prefill = [], Decoder.prefill
+    sizes, prefill = [], ModelRunner.prefill
 
-    def watched(decoder, chunks):
+    def watched(runner, chunks):
         sizes.append(sum(count for _, count in chunks))
-        prefill(decoder, chunks)
+        prefill(runner, chunks)
 
-    monkeypatch.setattr(Decoder, "prefill", watched)
+    monkeypatch.setattr(ModelRunner, "prefill", watched)
     (rows := tmp_path / "long.jsonl").write_text('{"problem": "%s"}\n' % ("x" * 600))
     runs.start(tmp_path, dataset=str(rows), max_steps=1, prompts_per_step=1)
     assert sum(sizes) >= 600 and max(sizes) <= 512
 
 
 def test_speculative_draft_tokens_reaches_the_engine(tmp_path, monkeypatch):
-    limits, speculation = [], assembly.Speculation
+    limits, speculation = [], build.Speculation
     monkeypatch.setattr(
-        assembly,
+        build,
         "Speculation",
         lambda drafter, most: limits.append(most) or speculation(drafter, most),
     )

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from pmetal.data.images import read_image
+from pmetal.engine.sequence import Request, SamplingParams
 from pmetal.errors import InputError
 from pmetal.models.adapter import Adapter
 from pmetal.models.adapter_import import read_adapter
 from pmetal.models.pack import Pack
 from pmetal.models.vision.features import FeatureCache
 from pmetal.records import Group, Problem
-from pmetal.rollout.rows import Request, Sampling
 from tests.naive import finish, relative_error, tiny_engine
 from tests.oracles.record_vision import COMPLETION, FIXTURE
 from tests.tiny_vision import (
@@ -54,8 +54,8 @@ def test_a_mixed_step_has_the_prompts_and_logprobs_of_transformers(family):
 @pytest.mark.parametrize("family", KINDS)
 def test_the_sampler_agrees_with_the_trainer_when_prefills_cut_through_pictures(family):
     policy, prompts = loaded(family)
-    requests = [Request(p, key, 4 + key, Sampling(0.7)) for p in prompts for key in range(2)]
-    rows = finish(tiny_engine(policy, prefill_tokens=13, rows=5), requests)
+    requests = [Request(p, key, 4 + key, SamplingParams(0.7)) for p in prompts for key in range(2)]
+    rows = finish(tiny_engine(policy, prefill_tokens=13, max_seqs=5), requests)
     pack = Pack([(Group(Problem(""), row.request.prompt, ()), [row.turn]) for row in rows])
     sampled = [x for row in rows for x in row.logprobs]
     np.testing.assert_allclose(policy.logprobs(pack, 0.7)[0], sampled, atol=1e-4)

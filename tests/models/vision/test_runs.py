@@ -20,8 +20,8 @@ from pmetal.records import Problem
 from pmetal.training.preflight import ModelFiles
 from pmetal.training.run import run
 from tests import tiny
+from tests.engine.eager import draft_every_guess
 from tests.oracles.record_vision import COMPLETION
-from tests.rollout.eager import draft_every_guess
 from tests.tiny_vision import checkpoint, mixed_problems, model_files, pack_of, picture
 
 

@@ -9,10 +9,10 @@ from pmetal.errors import InputError
 from pmetal.ops.attention import KV, Stored
 
 
-class Shelf:
+class KVCache:
     """Each layer's keys and values, as [slots, kv heads, capacity, ...].
 
-    Lengths live on the host, so dropping a rejected draft or a finished row touches no tensor.
+    Lengths live on the host, so dropping a rejected draft or a finished seq touches no tensor.
     """
 
     def __init__(self, bits: int | None) -> None:
@@ -87,8 +87,8 @@ class Shelf:
 
         def moved(stored: Stored) -> Stored:
             padding = [(0, size - len(kept)), (0, 0), (0, capacity - length), (0, 0)]
-            rows = slice(None) if in_place else mx.array(kept)
-            return tuple(mx.pad(x[:, :, :length][rows], padding) for x in stored)
+            seqs = slice(None) if in_place else mx.array(kept)
+            return tuple(mx.pad(x[:, :, :length][seqs], padding) for x in stored)
 
         for layer, kv in list(self.layers.items()):
             if kept:

@@ -1,7 +1,7 @@
 """Decides how much to draft, from what drafts are measured to cost and to win on this device.
 
 A pass takes `fixed + each * positions` seconds. A drafted token costs `each`. If it is accepted
-it saves `each`, and also its row's share of `fixed`, which falls on the rows that are furthest
+it saves `each`, and also its seq's share of `fixed`, which falls on the seqs that are furthest
 behind, since they decide how many passes are left.
 """
 
@@ -13,11 +13,11 @@ from typing import Protocol
 
 import numpy as np
 
-from pmetal.rollout.rows import Row
+from pmetal.engine.sequence import Sequence
 
 _TRIAL = 8  # passes, after which drafting stops if it has lost time
 _LONGEST_REST = 512  # passes
-_LAG_SCALE = 6.0  # tokens; a row that is this far ahead counts for 1/e
+_LAG_SCALE = 6.0  # tokens; a seq that is this far ahead counts for 1/e
 # A guess that is left out is still checked, so caution costs no knowledge.
 _PRIOR = (1.0, 4.0)  # right, of tried
 _DISCOUNT = 0.85  # on each guess's chance: a lead that is won does not always save a pass
@@ -30,11 +30,11 @@ class Guess:
 
 
 class Drafter(Protocol):
-    def guess(self, rows: Sequence[Row], most: Sequence[int]) -> list[list[Guess]]:
-        """For each row, up to `most` tokens that may come next."""
+    def guess(self, seqs: list[Sequence], most: list[int]) -> list[list[Guess]]:
+        """For each seq, up to `most` tokens that may come next."""
 
-    def release(self, row: Row) -> None:
-        """The row has finished."""
+    def release(self, seq: Sequence) -> None:
+        """The seq has finished."""
 
 
 class Speculation:
@@ -51,25 +51,25 @@ class Speculation:
         self._rest = max(0, self._rest - 1)
         return not self._rest
 
-    def draft(self, rows: Sequence[Row], queue_is_empty: bool) -> dict[Row, list[int]]:
+    def draft(self, seqs: list[Sequence], queue_is_empty: bool) -> dict[Sequence, list[int]]:
         fixed, each = self._costs()
-        behind = max(row.room for row in rows)
-        lags = [math.exp((row.room - behind) / _LAG_SCALE) if queue_is_empty else 1 for row in rows]
-        guesses = self.drafter.guess(rows, [min(self._most, row.room - 1) for row in rows])
+        behind = max(seq.room for seq in seqs)
+        lags = [math.exp((seq.room - behind) / _LAG_SCALE) if queue_is_empty else 1 for seq in seqs]
+        guesses = self.drafter.guess(seqs, [min(self._most, seq.room - 1) for seq in seqs])
         self._open = []
-        for row, lag, guessed in zip(rows, lags, guesses, strict=True):
+        for seq, lag, guessed in zip(seqs, lags, guesses, strict=True):
             worth = each + fixed * lag / sum(lags)
             chances = np.cumprod([self._chance(guess) for guess in guessed])
             count = int((chances * worth > each).sum())
-            self._open.append(_Draft(row, len(row.ids), guessed, count, worth))
-        return {d.row: [guess.token for guess in d.guesses[: d.count]] for d in self._open}
+            self._open.append(_Draft(seq, len(seq.ids), guessed, count, worth))
+        return {d.seq: [guess.token for guess in d.guesses[: d.count]] for d in self._open}
 
     def settle(self, idle_s: float, pass_s: float) -> None:
         """After the pass. The device was idle for `idle_s`, while the host drafted and queued."""
         self._timings.append((sum(1 + draft.count for draft in self._open), pass_s))
         each, gain = self._costs()[1], -idle_s
         for draft in self._open:
-            written = draft.row.ids[draft.start :]
+            written = draft.seq.ids[draft.start :]
             for guess, token in zip(draft.guesses, written, strict=False):  # those left out too
                 right, tried = self._record[guess.evidence]
                 self._record[guess.evidence] = (
@@ -105,7 +105,7 @@ class Speculation:
 
 @dataclass(frozen=True)
 class _Draft:
-    row: Row
+    seq: Sequence
     start: int
     guesses: list[Guess]
     count: int  # of the guesses that the pass checks

@@ -1,20 +1,19 @@
 """The engine's tensors: prefill and decode passes over a shared-prefix KV cache."""
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache
 
+from pmetal.engine.kv_cache import KVCache
+from pmetal.engine.prefix_cache import Past, PrefixCache
+from pmetal.engine.sequence import Feed, Prefix, Sequence
 from pmetal.models.network import Network, RunRecurrent, Span
 from pmetal.ops.attention import Reach, decode_attention
 from pmetal.ops.causal import causal_attention
-from pmetal.rollout.history import History, Past
-from pmetal.rollout.rows import Feed, Prefix, Row
-from pmetal.rollout.shelf import Shelf
 
-_GROWTH = 64  # positions; the least by which a row's storage grows
+_GROWTH = 64  # positions; the least by which a seq's storage grows
 
 
 @dataclass
@@ -25,15 +24,17 @@ class _Prefilled:
     logits: mx.array | None = None  # [vocab], for the first token
 
 
-class Decoder:
-    def __init__(self, network: Network, kv_bits: int | None, history_bytes: float = 0) -> None:
+class ModelRunner:
+    def __init__(
+        self, network: Network, kv_bits: int | None, prefix_cache_bytes: float = 0
+    ) -> None:
         self.network = network
         self.can_roll_back = not any(network.recurrent)
-        self._prefixes, self._suffixes = Shelf(kv_bits), Shelf(kv_bits)
+        self._prefixes, self._suffixes = KVCache(kv_bits), KVCache(kv_bits)
         self._prefilled: dict[Prefix, _Prefilled] = {}
-        self._history = History(history_bytes)
-        self._states: dict[int, ArraysCache] = {}  # of recurrent layers, for these rows:
-        self._state_rows: list[Row] = []
+        self._prefix_cache = PrefixCache(prefix_cache_bytes)
+        self._states: dict[int, ArraysCache] = {}  # of recurrent layers, for these seqs:
+        self._state_seqs: list[Sequence] = []
 
     @property
     def arrays(self) -> list[mx.array]:
@@ -49,10 +50,10 @@ class Decoder:
     def begin(self, prefix: Prefix) -> int:
         """How many of the prompt's tokens need no prefill, because an earlier turn had them."""
         if prefix not in self._prefilled:
-            self._prefilled[prefix] = _Prefilled(*self._history.find(prefix.prompt.ids[:-1]))
+            self._prefilled[prefix] = _Prefilled(*self._prefix_cache.find(prefix.prompt.ids[:-1]))
         return self._prefilled[prefix].length
 
-    def prefill(self, chunks: Sequence[tuple[Prefix, int]]) -> None:
+    def prefill(self, chunks: list[tuple[Prefix, int]]) -> None:
         """Reads the next `count` tokens of each prompt, in one pass."""
         entries = [self._prefilled[prefix] for prefix, _ in chunks]
         spans = [Span(p.prompt, e.length, n) for (p, n), e in zip(chunks, entries, strict=True)]
@@ -75,27 +76,27 @@ class Decoder:
         assert logits is not None
         return logits
 
-    def decode(self, feeds: Sequence[Feed], ids: mx.array) -> mx.array:
+    def decode(self, feeds: list[Feed], ids: mx.array) -> mx.array:
         """Reads the feeds' tokens, packed in `ids`, and gives the logits after each one."""
-        if any(feed.row not in self._suffixes.slots for feed in feeds):
+        if any(feed.seq not in self._suffixes.slots for feed in feeds):
             self._prefixes.fit()  # the scheduler may have given a finished prompt's room to these
-        self._suffixes.reserve({feed.row: _room(feed) for feed in feeds})
-        self._line_up_states([feed.row for feed in feeds])
+        self._suffixes.reserve({feed.seq: _room(feed) for feed in feeds})
+        self._line_up_states([feed.seq for feed in feeds])
         layout = _Decode(feeds, self._prefixes, self._suffixes, self._states)
         return self.network.head(self.network.hidden(ids, layout))
 
-    def release(self, row: Row) -> None:
-        if row.request.keep_history and row.ids and self.can_roll_back:
-            self._history.keep(row.prefix.prompt.ids + tuple(row.ids[:-1]), self._past(row))
-        self._suffixes.release(row)
-        if not row.prefix.rows:
-            self._prefixes.release(row.prefix)
-            self._prefilled.pop(row.prefix, None)
+    def release(self, seq: Sequence) -> None:
+        if seq.request.cache_prefix and seq.ids and self.can_roll_back:
+            self._prefix_cache.keep(seq.prefix.prompt.ids + tuple(seq.ids[:-1]), self._past(seq))
+        self._suffixes.release(seq)
+        if not seq.prefix.seqs:
+            self._prefixes.release(seq.prefix)
+            self._prefilled.pop(seq.prefix, None)
         if not self._prefilled:
-            self._states, self._state_rows = {}, []
+            self._states, self._state_seqs = {}, []
 
     def forget(self) -> None:
-        self._history.clear()
+        self._prefix_cache.clear()
 
     def _store(self, prefix: Prefix, logits: mx.array) -> None:
         entry = self._prefilled[prefix]
@@ -104,28 +105,28 @@ class Decoder:
             self._prefixes.write(layer, slots, mx.arange(prefix.length), k, v)
         entry.past, entry.logits = {}, logits
 
-    def _past(self, row: Row) -> Past:
+    def _past(self, seq: Sequence) -> Past:
         past = {}
         for layer in self._prefixes.layers:
-            parts = [self._prefixes.read(layer, row.prefix, row.prefix.length)]
-            if len(row.ids) > 1:
-                parts.append(self._suffixes.read(layer, row, len(row.ids) - 1))
+            parts = [self._prefixes.read(layer, seq.prefix, seq.prefix.length)]
+            if len(seq.ids) > 1:
+                parts.append(self._suffixes.read(layer, seq, len(seq.ids) - 1))
             past[layer] = [mx.contiguous(mx.concatenate(list(x))) for x in zip(*parts, strict=True)]
         return past
 
-    def _line_up_states(self, rows: list[Row]) -> None:
+    def _line_up_states(self, seqs: list[Sequence]) -> None:
         """Rows keep their order, and newcomers join at the end with their prompt's state."""
-        if self.can_roll_back or rows == self._state_rows:
+        if self.can_roll_back or seqs == self._state_seqs:
             return
-        staying = [self._state_rows.index(row) for row in rows if row in self._state_rows]
-        joining = [self._prefilled[row.prefix].states for row in rows[len(staying) :]]
-        for layer in self._prefilled[rows[0].prefix].states:
+        staying = [self._state_seqs.index(seq) for seq in seqs if seq in self._state_seqs]
+        joining = [self._prefilled[seq.prefix].states for seq in seqs[len(staying) :]]
+        for layer in self._prefilled[seqs[0].prefix].states:
             parts = [states[layer].cache for states in joining]
             if staying:
                 parts.insert(0, [x[mx.array(staying)] for x in self._states[layer].cache])
             state = self._states[layer] = ArraysCache(2)
             state.cache = [mx.concatenate(list(x)) for x in zip(*parts, strict=True)]
-        self._state_rows = rows
+        self._state_seqs = seqs
 
 
 def _room(feed: Feed) -> int:
@@ -133,7 +134,7 @@ def _room(feed: Feed) -> int:
     room = _GROWTH
     while room < feed.start + feed.count:
         room *= 2
-    return min(room, feed.row.request.max_tokens)
+    return min(room, feed.seq.request.max_tokens)
 
 
 class _Prefill:
@@ -168,25 +169,25 @@ class _Prefill:
 
 
 class _Decode:
-    """Each token attends to its prompt's slot, and to its row's slot up to itself."""
+    """Each token attends to its prompt's slot, and to its seq's slot up to itself."""
 
     def __init__(
         self,
-        feeds: Sequence[Feed],
-        prefixes: Shelf,
-        suffixes: Shelf,
+        feeds: list[Feed],
+        prefixes: KVCache,
+        suffixes: KVCache,
         states: dict[int, ArraysCache],
     ) -> None:
         self.spans = [
-            Span(f.row.prefix.prompt, f.row.prefix.length + f.start, f.count) for f in feeds
+            Span(f.seq.prefix.prompt, f.seq.prefix.length + f.start, f.count) for f in feeds
         ]
         self._prefixes, self._suffixes, self._states = prefixes, suffixes, states
-        rows = [feed.row for feed in feeds for _ in range(feed.count)]
+        seqs = [feed.seq for feed in feeds for _ in range(feed.count)]
         at = [feed.start + offset for feed in feeds for offset in range(feed.count)]
         self._prompt = Reach(
-            [prefixes.slots[row.prefix] for row in rows], [row.prefix.length for row in rows]
+            [prefixes.slots[seq.prefix] for seq in seqs], [seq.prefix.length for seq in seqs]
         )
-        self._own = Reach([suffixes.slots[row] for row in rows], [position + 1 for position in at])
+        self._own = Reach([suffixes.slots[seq] for seq in seqs], [position + 1 for position in at])
         self._where = mx.array(self._own.slots), mx.array(at)
 
     def attend(

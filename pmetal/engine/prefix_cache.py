@@ -9,7 +9,7 @@ from pmetal.records import shared_length
 Past = dict[int, list[mx.array]]  # by layer: keys and values, each [length, kv heads, head size]
 
 
-class History:
+class PrefixCache:
     def __init__(self, limit_bytes: float) -> None:
         self._limit = limit_bytes
         self._turns: OrderedDict[tuple[int, ...], Past] = OrderedDict()

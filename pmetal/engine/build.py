@@ -3,19 +3,19 @@
 import logging
 
 from pmetal.config.sections import EngineSettings, ModelSettings, PromptSettings
+from pmetal.engine.engine import Engine
+from pmetal.engine.model_runner import ModelRunner
+from pmetal.engine.scheduler import Budget
+from pmetal.engine.speculative.draft_model import ModelDrafter
+from pmetal.engine.speculative.ngram import NgramDrafter
+from pmetal.engine.speculative.speculation import Drafter, Speculation
+from pmetal.engine.unbatched import UnbatchedRunner
 from pmetal.errors import InputError
 from pmetal.models import hub
 from pmetal.models.chat import Chat
 from pmetal.models.loading import load_policy
 from pmetal.models.network import Network
 from pmetal.models.policy import Policy
-from pmetal.rollout.decoder import Decoder
-from pmetal.rollout.draft_model import ModelDrafter
-from pmetal.rollout.engine import Engine
-from pmetal.rollout.lookup import LookupDrafter
-from pmetal.rollout.plain import PlainDecoder
-from pmetal.rollout.scheduler import Budget
-from pmetal.rollout.speculation import Drafter, Speculation
 
 logger = logging.getLogger(__name__)
 
@@ -24,18 +24,18 @@ def build_engine(
     policy: Policy, chat: Chat, model: ModelSettings, settings: EngineSettings, budget: Budget
 ) -> Engine:
     if not isinstance(policy.network, Network):  # loading has said what is off
-        return Engine(PlainDecoder(policy.network), chat.stop_ids, budget)
-    decoder = Decoder(policy.network, settings.grpo_kv_bits, budget.history_bytes)
+        return Engine(UnbatchedRunner(policy.network), chat.stop_ids, budget)
+    runner = ModelRunner(policy.network, settings.grpo_kv_bits, budget.prefix_cache_bytes)
     speculation = None
     if settings.speculative or settings.draft_model:
-        if decoder.can_roll_back:
+        if runner.can_roll_back:
             drafter = _drafter(chat, model, settings, budget)
             speculation = Speculation(drafter, settings.speculative_draft_tokens)
         else:
             logger.warning(
                 "Speculation is off: this model's recurrent state cannot forget a rejected draft."
             )
-    return Engine(decoder, chat.stop_ids, budget, speculation)
+    return Engine(runner, chat.stop_ids, budget, speculation)
 
 
 def check_draft_model(chat: Chat, model: ModelSettings, settings: EngineSettings) -> None:
@@ -54,7 +54,7 @@ def check_draft_model(chat: Chat, model: ModelSettings, settings: EngineSettings
 
 def _drafter(chat: Chat, model: ModelSettings, settings: EngineSettings, budget: Budget) -> Drafter:
     if not settings.draft_model:
-        return LookupDrafter()
+        return NgramDrafter()
     folder = hub.locate(settings.draft_model, trust_remote_code=model.trust_remote_code)
     network = load_policy(folder, model.model_copy(update={"model": settings.draft_model})).network
     if not isinstance(network, Network) or any(network.recurrent):
@@ -62,5 +62,5 @@ def _drafter(chat: Chat, model: ModelSettings, settings: EngineSettings, budget:
             f"--draft-model {settings.draft_model} cannot forget a rejected draft. Choose a Llama, "
             "Qwen2, Qwen3 or Gemma 3 model, or use --speculative alone."
         )
-    decoder = Decoder(network, settings.grpo_kv_bits)
-    return ModelDrafter(decoder, len(chat.tokenizer), budget.prefill_tokens)
+    runner = ModelRunner(network, settings.grpo_kv_bits)
+    return ModelDrafter(runner, len(chat.tokenizer), budget.prefill_tokens)

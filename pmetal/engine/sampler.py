@@ -1,18 +1,16 @@
 """Chooses tokens. What is drawn depends only on the logits, the request and the position."""
 
-from collections.abc import Sequence
-
 import mlx.core as mx
 import numpy as np
 
+from pmetal.engine.sequence import Feed, SamplingParams
 from pmetal.ops.noise import as_words, key_of
 from pmetal.ops.sample import sample_tokens
-from pmetal.rollout.rows import Feed, Sampling
 
 
-def sample(logits: mx.array, feeds: Sequence[Feed]) -> list[mx.array]:
+def sample(logits: mx.array, feeds: list[Feed]) -> list[mx.array]:
     """The token that follows each fed token, and its log-prob."""
-    places = [(f.row.request, f.start + 1 + offset) for f in feeds for offset in range(f.count)]
+    places = [(f.seq.request, f.start + 1 + offset) for f in feeds for offset in range(f.count)]
     keys = as_words([key_of(request.key, position) for request, position in places])
     rules = [request.sampling for request, _ in places]
     temperatures = mx.array([rule.temperature or 1.0 for rule in rules], mx.float32)
@@ -25,8 +23,10 @@ def to_host(tokens: mx.array, logprobs: mx.array) -> list[tuple[int, float]]:
     return list(zip(np.array(tokens).tolist(), np.array(logprobs).tolist(), strict=True))
 
 
-def _cutoffs(logits: mx.array, temperatures: mx.array, rules: list[Sampling]) -> mx.array | None:
-    """Each row's least logit that survives top-k, and then top-p of what is left."""
+def _cutoffs(
+    logits: mx.array, temperatures: mx.array, rules: list[SamplingParams]
+) -> mx.array | None:
+    """Each seq's least logit that survives top-k, and then top-p of what is left."""
     vocab = logits.shape[1]
     counts = [min(rule.top_k or vocab, vocab) if rule.temperature else 1 for rule in rules]
     nucleus = any(rule.top_p < 1 for rule in rules)

@@ -5,9 +5,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from pmetal.engine.sequence import Request, SamplingParams
 from pmetal.ops import dispatch
 from pmetal.records import Prompt
-from pmetal.rollout.rows import Request, Sampling
 from tests.emulator import as_gpu
 from tests.naive import finish, naive_logprobs, random_ids, tiny_engine, tiny_policy
 from tests.tiny import FAMILIES, PLAIN_FAMILY
@@ -18,7 +18,10 @@ STOPS = range(0, 288, 24)  # so that rows end at all sorts of lengths
 def requests(prompt_lengths=(3, 13, 6), size=3, max_tokens=14, **sampling):
     return [
         Request(
-            Prompt(random_ids(length, 0), ""), 100 * length + n, max_tokens, Sampling(**sampling)
+            Prompt(random_ids(length, 0), ""),
+            100 * length + n,
+            max_tokens,
+            SamplingParams(**sampling),
         )
         for length in prompt_lengths
         for n in range(size)
@@ -36,7 +39,7 @@ def test_a_ragged_batch_equals_single_rows_equals_no_cache(family):
     policy, asked = tiny_policy(family), requests(temperature=0.6)
     batch = finish(tiny_engine(policy, STOPS), asked)
     singles = [finish(tiny_engine(policy, STOPS), [request])[0] for request in asked]
-    crowded = finish(tiny_engine(policy, STOPS, rows=4, prefill_tokens=5), asked)
+    crowded = finish(tiny_engine(policy, STOPS, max_seqs=4, prefill_tokens=5), asked)
     assert [r.ids for r in batch] == [r.ids for r in singles] == [r.ids for r in crowded]
     assert {row.finish for row in batch} == {"stop", "length"}
     assert gap(policy, batch + crowded, 0.6).max() < 1e-4
@@ -64,7 +67,7 @@ def test_a_prompt_is_read_once_and_finished_rows_leave_the_batch():
     # A row that stops has had one more position queued, before its stop token was read.
     assert engine.counts.positions <= 3 + 13 + 6 + sum(len(row.ids) for row in rows)
     assert engine.counts.passes == 14
-    assert engine.decoder.nbytes == 0
+    assert engine.runner.nbytes == 0
 
 
 def test_the_stop_token_is_kept_and_nothing_follows_it():
@@ -86,7 +89,7 @@ def test_rows_join_and_leave_while_it_runs_without_changing_the_others(family):
     finish(engine, [])
     assert rows.pop(-2).finish == "cancelled"
     assert [row.ids for row in rows] == expected[:-2] + expected[-1:]
-    assert engine.decoder.nbytes == 0
+    assert engine.runner.nbytes == 0
 
 
 def test_the_byte_budget_bounds_the_cache():
@@ -139,7 +142,7 @@ def test_temperature_zero_is_greedy_beside_rows_that_sample():
 def test_a_later_turn_prefills_only_what_is_new(family):
     policy = tiny_policy(family)
     engine = tiny_engine(policy)
-    (first,) = finish(engine, [replace(requests([20], 1)[0], keep_history=True)])
+    (first,) = finish(engine, [replace(requests([20], 1)[0], cache_prefix=True)])
     follow_up = Request(Prompt(first.turn.context + first.turn.ids + (7, 8), ""), 1, 1)
     before = engine.counts.positions
     rows = finish(engine, [follow_up])
@@ -161,8 +164,8 @@ def test_a_long_rollout_carries_no_more_than_a_short_one(length):
             engine.step()
         mx.synchronize()
         graph = io.StringIO()
-        mx.export_to_dot(graph, *engine.decoder.arrays)
-        return len(engine.decoder.arrays), graph.getvalue().count("->")
+        mx.export_to_dot(graph, *engine.runner.arrays)
+        return len(engine.runner.arrays), graph.getvalue().count("->")
 
     early = carried(100)
     assert carried(length) == early

@@ -1,22 +1,21 @@
-"""A decoder for the plain route: mlx-lm's own cache, and one call of the model for each row."""
+"""A runner for the plain route: mlx-lm's own cache, and one call of the model for each seq."""
 
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
+from pmetal.engine.sequence import Feed, Prefix, Sequence
 from pmetal.models.plain import PlainNetwork
-from pmetal.rollout.rows import Feed, Prefix, Row
 
 
-class PlainDecoder:
-    """Has the methods of `Decoder`."""
+class UnbatchedRunner:
+    """Has the methods of `ModelRunner`."""
 
     def __init__(self, network: PlainNetwork) -> None:
         self.network = network
-        self._caches: dict[Prefix | Row, list[Any]] = {}
+        self._caches: dict[Prefix | Sequence, list[Any]] = {}
         self._logits: dict[Prefix, mx.array] = {}
 
     @property
@@ -31,7 +30,7 @@ class PlainDecoder:
     def begin(self, prefix: Prefix) -> int:
         return prefix.filled
 
-    def prefill(self, chunks: Sequence[tuple[Prefix, int]]) -> None:
+    def prefill(self, chunks: list[tuple[Prefix, int]]) -> None:
         for prefix, count in chunks:
             cache = self._caches.setdefault(prefix, self.network.make_cache())
             ids = mx.array([prefix.prompt.ids[prefix.filled : prefix.filled + count]])
@@ -41,19 +40,19 @@ class PlainDecoder:
     def first_logits(self, prefix: Prefix) -> mx.array:
         return self._logits[prefix]
 
-    def decode(self, feeds: Sequence[Feed], ids: mx.array) -> mx.array:
+    def decode(self, feeds: list[Feed], ids: mx.array) -> mx.array:
         logits = []
         for feed, token in zip(feeds, ids, strict=True):
-            if feed.row not in self._caches:
-                self._caches[feed.row] = copy.deepcopy(self._caches[feed.row.prefix])
-            logits.append(self.network.model(token[None, None], cache=self._caches[feed.row])[0])
+            if feed.seq not in self._caches:
+                self._caches[feed.seq] = copy.deepcopy(self._caches[feed.seq.prefix])
+            logits.append(self.network.model(token[None, None], cache=self._caches[feed.seq])[0])
         return mx.concatenate(logits)
 
-    def release(self, row: Row) -> None:
-        self._caches.pop(row, None)
-        if not row.prefix.rows:
-            self._caches.pop(row.prefix, None)
-            self._logits.pop(row.prefix, None)
+    def release(self, seq: Sequence) -> None:
+        self._caches.pop(seq, None)
+        if not seq.prefix.seqs:
+            self._caches.pop(seq.prefix, None)
+            self._logits.pop(seq.prefix, None)
 
     def forget(self) -> None:
-        """Nothing here outlives its rows."""
+        """Nothing here outlives its seqs."""

@@ -7,39 +7,41 @@ import queue
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 
-from pmetal.rollout.engine import Engine
-from pmetal.rollout.rows import Request, Row
+from pmetal.engine.engine import Engine
+from pmetal.engine.sequence import Request, Sequence
 
 _IDLE_S = 0.2
 
 
 @dataclass(eq=False)
-class _Order:
+class _Stream:
     request: Request
     eager: bool
     deliver: Callable[[list[tuple[int, float]] | None], object]  # None follows the last tokens
-    row: Row | None = None
+    seq: Sequence | None = None
     delivered: int = 0
 
 
-class Relay:
+class AsyncEngine:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._orders: dict[Row, _Order] = {}
+        self._streams: dict[Sequence, _Stream] = {}
 
     async def sample(self, request: Request, eager: bool) -> AsyncGenerator[tuple[int, float]]:
-        """Tokens and log-probs: as they come if `eager`, else at the end. Closing frees the row."""
+        """Tokens and log-probs: as they come if `eager`, else at the end. Closing frees the seq."""
         arrivals: asyncio.Queue[list[tuple[int, float]] | None] = asyncio.Queue()
         loop = asyncio.get_running_loop()
-        order = _Order(request, eager, lambda x: loop.call_soon_threadsafe(arrivals.put_nowait, x))
-        self._inbox.put(functools.partial(self._submit, order))
+        stream = _Stream(
+            request, eager, lambda x: loop.call_soon_threadsafe(arrivals.put_nowait, x)
+        )
+        self._inbox.put(functools.partial(self._submit, stream))
         try:
             while (tokens := await arrivals.get()) is not None:
                 for token in tokens:
                     yield token
         finally:
-            self._inbox.put(functools.partial(self._cancel, order))
+            self._inbox.put(functools.partial(self._cancel, stream))
 
     def wake(self) -> None:
         """From any thread: ends the wait of an idle `work`."""
@@ -52,21 +54,21 @@ class Relay:
             while True:
                 self._inbox.get_nowait()()
         if self.engine.busy:
-            for row in dict.fromkeys(self.engine.step()):
-                self._deliver(row)
+            for seq in dict.fromkeys(self.engine.step()):
+                self._deliver(seq)
 
-    def _submit(self, order: _Order) -> None:
-        order.row = self.engine.submit(order.request)
-        self._orders[order.row] = order
+    def _submit(self, stream: _Stream) -> None:
+        stream.seq = self.engine.submit(stream.request)
+        self._streams[stream.seq] = stream
 
-    def _cancel(self, order: _Order) -> None:
-        if order.row and self._orders.pop(order.row, None):
-            self.engine.cancel(order.row)
+    def _cancel(self, stream: _Stream) -> None:
+        if stream.seq and self._streams.pop(stream.seq, None):
+            self.engine.cancel(stream.seq)
 
-    def _deliver(self, row: Row) -> None:
-        order = self._orders[row]
-        if order.eager or row.finish:
-            start, order.delivered = order.delivered, len(row.ids)
-            order.deliver(list(zip(row.ids[start:], row.logprobs[start:], strict=True)))
-        if row.finish:
-            self._orders.pop(row).deliver(None)
+    def _deliver(self, seq: Sequence) -> None:
+        stream = self._streams[seq]
+        if stream.eager or seq.finish:
+            start, stream.delivered = stream.delivered, len(seq.ids)
+            stream.deliver(list(zip(seq.ids[start:], seq.logprobs[start:], strict=True)))
+        if seq.finish:
+            self._streams.pop(seq).deliver(None)

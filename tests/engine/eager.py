@@ -1,7 +1,7 @@
 """A random model's text does not repeat, so by the clock no draft would be worth its cost."""
 
-from pmetal.rollout import assembly
-from pmetal.rollout.speculation import Speculation
+from pmetal.engine import build
+from pmetal.engine.speculative.speculation import Speculation
 
 
 class Eager(Speculation):
@@ -20,4 +20,4 @@ class Eager(Speculation):
 
 
 def draft_every_guess(monkeypatch):
-    monkeypatch.setattr(assembly, "Speculation", Eager)
+    monkeypatch.setattr(build, "Speculation", Eager)

@@ -3,19 +3,19 @@ import logging
 import pytest
 
 from pmetal.config.sections import EngineSettings, ModelSettings, PromptSettings
+from pmetal.engine.build import build_engine, check_draft_model
+from pmetal.engine.model_runner import ModelRunner
+from pmetal.engine.scheduler import Budget
+from pmetal.engine.sequence import Prefix, Request, Sequence
+from pmetal.engine.speculative.draft_model import ModelDrafter
+from pmetal.engine.speculative.ngram import NgramDrafter
+from pmetal.engine.speculative.speculation import Guess, Speculation
 from pmetal.errors import InputError
 from pmetal.models.chat import Chat
 from pmetal.records import Prompt
-from pmetal.rollout.assembly import build_engine, check_draft_model
-from pmetal.rollout.decoder import Decoder
-from pmetal.rollout.draft_model import ModelDrafter
-from pmetal.rollout.lookup import LookupDrafter
-from pmetal.rollout.rows import Prefix, Request, Row
-from pmetal.rollout.scheduler import Budget
-from pmetal.rollout.speculation import Guess, Speculation
+from tests.engine.eager import Eager
+from tests.engine.test_engine import STOPS, requests
 from tests.naive import finish, tiny_engine, tiny_policy
-from tests.rollout.eager import Eager
-from tests.rollout.test_engine import STOPS, requests
 from tests.tiny import checkpoint
 
 
@@ -36,7 +36,7 @@ class Oracle:
 
 
 def model_drafter(family="llama", seed=1):
-    return ModelDrafter(Decoder(tiny_policy(family, seed=seed).network, None), 288, chunk=4)
+    return ModelDrafter(ModelRunner(tiny_policy(family, seed=seed).network, None), 288, chunk=4)
 
 
 @pytest.mark.parametrize("drafter", ["lookup", "model", "wrong"])
@@ -51,9 +51,9 @@ def model_drafter(family="llama", seed=1):
 def test_speculation_writes_what_plain_decoding_writes(drafter, family, kv_bits, sampling):
     policy, asked = tiny_policy(family), requests(max_tokens=24, size=2, **sampling)
     plain = finish(tiny_engine(policy, STOPS, kv_bits), asked)
-    make = {"lookup": LookupDrafter, "model": model_drafter, "wrong": lambda: Oracle(plain, True)}
+    make = {"lookup": NgramDrafter, "model": model_drafter, "wrong": lambda: Oracle(plain, True)}
     speculation = Eager(make[drafter](), 3, rests=family == "llama")
-    engine = tiny_engine(policy, STOPS, kv_bits, speculation, rows=4)
+    engine = tiny_engine(policy, STOPS, kv_bits, speculation, max_seqs=4)
     rows = finish(engine, asked) + finish(engine, asked)
     assert engine.counts.drafted > 20
     if drafter != "model":  # an unrelated random model is right only by chance
@@ -72,7 +72,7 @@ def test_a_draft_model_with_the_policys_weights_and_noise_is_always_right(rests)
 
 
 def test_lookup_drafts_from_the_problems_earlier_rollouts():
-    engine = tiny_engine(tiny_policy(), speculation=Eager(LookupDrafter(), 7))
+    engine = tiny_engine(tiny_policy(), speculation=Eager(NgramDrafter(), 7))
     asked = requests([6], size=1, max_tokens=41)
     finish(engine, asked)
     engine.restart()
@@ -91,8 +91,8 @@ def test_drafting_dies_down_when_it_does_not_pay():
 
 def test_a_kind_of_guess_earns_its_place_in_a_full_batch_without_being_drafted():
     prompt = Prompt((1,), "")
-    rows = [Row(Request(prompt, n, 99), Prefix(prompt), [7]) for n in range(16)]
-    known = [Row(row.request, row.prefix, [7] * 99) for row in rows]
+    rows = [Sequence(Request(prompt, n, 99), Prefix(prompt), [7]) for n in range(16)]
+    known = [Sequence(row.request, row.prefix, [7] * 99) for row in rows]
     speculation = Speculation(Oracle(known), 3)
     assert not any(speculation.draft(rows, queue_is_empty=True).values())
     for row in rows:
@@ -102,10 +102,10 @@ def test_a_kind_of_guess_earns_its_place_in_a_full_batch_without_being_drafted()
 
 
 def test_the_lookup_index_is_bounded():
-    drafter = LookupDrafter(limit=100)
+    drafter = NgramDrafter(limit=100)
     for number in range(50):
         prompt = Prompt((number,), "")
-        drafter.release(Row(Request(prompt, 0, 30), Prefix(prompt), list(range(30))))
+        drafter.release(Sequence(Request(prompt, 0, 30), Prefix(prompt), list(range(30))))
     assert drafter.size == 90
 
 

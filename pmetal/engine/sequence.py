@@ -9,7 +9,7 @@ Finish = Literal["stop", "length", "cancelled"]
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 1.0  # 0 takes the likeliest token
     top_k: int = 0
     top_p: float = 1.0
@@ -20,16 +20,16 @@ class Request:
     prompt: Prompt
     key: int  # with a token's position, all of that token's randomness
     max_tokens: int
-    sampling: Sampling = Sampling()
-    keep_history: bool = False  # a later prompt is likely to go on from this completion
+    sampling: SamplingParams = SamplingParams()
+    cache_prefix: bool = False  # a later prompt is likely to go on from this completion
 
 
 @dataclass(eq=False)
 class Prefix:
-    """A prompt, for as long as any row needs it. All those rows share its one KV."""
+    """A prompt, for as long as any seq needs it. All those seqs share its one KV."""
 
     prompt: Prompt
-    rows: int = 0  # waiting or live
+    seqs: int = 0  # waiting or live
     filled: int = 0  # tokens prefilled
 
     @property
@@ -38,7 +38,7 @@ class Prefix:
 
 
 @dataclass(eq=False)
-class Row:
+class Sequence:
     request: Request
     prefix: Prefix
     ids: list[int] = field(default_factory=list)
@@ -56,8 +56,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Feed:
-    """`count` tokens for a decode pass to read, from position `start` of the row's completion."""
+    """`count` tokens for a decode pass to read, from position `start` of the seq's completion."""
 
-    row: Row
+    seq: Sequence
     start: int
     count: int = 1

@@ -1,0 +1,1 @@
+"""The inference engine: takes prompts' token ids, and samples completions in batches."""
