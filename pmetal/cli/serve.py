@@ -8,7 +8,7 @@ import click
 from pmetal.cli.options import print_json, settings_command
 from pmetal.config.commands import ServeSettings
 from pmetal.reporting.text import inert
-from pmetal.tasks import require_http
+from pmetal.server import require_http
 
 
 @settings_command(ServeSettings)

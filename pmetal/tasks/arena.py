@@ -9,12 +9,12 @@ from aiohttp import web
 
 from pmetal.config.commands import GrpoSettings
 from pmetal.models.chat import Chat
-from pmetal.tasks import endpoint
+from pmetal.server import endpoint
+from pmetal.server.completer import Complete
+from pmetal.server.prompts import PromptRenderer
+from pmetal.server.schema import APIError
 from pmetal.tasks.client import AppClient, Failure, back_off
 from pmetal.tasks.episode import Episode
-from pmetal.tasks.prompts import Prompter
-from pmetal.tasks.schema import Refusal
-from pmetal.tasks.writer import Write
 
 Mode = Literal["rl", "eval"]
 
@@ -31,25 +31,27 @@ class Arena:
 
     def __init__(self, settings: GrpoSettings, chat: Chat, client: AppClient, url: str) -> None:
         self._settings, self._client, self._url = settings, client, url
-        self._prompter = Prompter(chat)
+        self._renderer = PromptRenderer(chat)
         self._seats = asyncio.Semaphore(settings.max_concurrent_rollouts)
         self._episodes: dict[str, Episode] = {}  # by token
         self.app = endpoint.application(settings.max_seq_len)
         for ending in ("", "/", "/chat/completions", "/v1/chat/completions"):
             self.app.router.add_post("/episodes/{token}" + ending, self._complete)
 
-    async def play(self, seed: int, mode: Mode, write: Write, key: tuple[int, ...]) -> Outcome:
+    async def play(
+        self, seed: int, mode: Mode, complete: Complete, key: tuple[int, ...]
+    ) -> Outcome:
         """Every attempt has the same noise, so trying again does not favour any outcome."""
         attempt = 0
         async with self._seats:
             while True:
-                episode = Episode(self._settings, self._prompter, write, key)
+                episode = Episode(self._settings, self._renderer, complete, key)
                 try:
                     return Outcome(episode, await self._attempt(episode, seed, mode))
                 except Failure as failure:
                     text, may_pass = f"the app {failure}", failure.may_pass
-                if episode.refusal:  # and would be again
-                    refused = str(episode.refusal).removesuffix(".")
+                if episode.api_error:  # and would be again
+                    refused = str(episode.api_error).removesuffix(".")
                     text, may_pass = f"{text}, after a call of its was refused: {refused}", False
                 is_last = not may_pass or attempt == self._settings.task_retries
                 if not is_last:
@@ -96,14 +98,14 @@ class Arena:
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         if (episode := self._episodes.get(request.match_info["token"])) is None:
-            raise Refusal(404, "There is no such episode, or it has ended.", "unknown_episode")
+            raise APIError(404, "There is no such episode, or it has ended.", "unknown_episode")
         task = asyncio.current_task()
         assert task is not None
         episode.calls.add(task)
         try:
             return await endpoint.complete(request, self._settings.model, episode.respond)
-        except Refusal as refusal:
-            episode.refusal = refusal
+        except APIError as api_error:
+            episode.api_error = api_error
             raise
         finally:
             episode.calls.remove(task)

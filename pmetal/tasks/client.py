@@ -11,7 +11,7 @@ from typing import Any
 import aiohttp
 
 from pmetal.errors import InputError, RunError
-from pmetal.tasks.addresses import read_key
+from pmetal.server.addresses import read_key
 
 logger = logging.getLogger(__name__)
 

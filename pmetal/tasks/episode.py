@@ -7,21 +7,30 @@ from pmetal.config.commands import GrpoSettings
 from pmetal.engine.sequence import Request, SamplingParams
 from pmetal.ops.noise import key_of
 from pmetal.records import Message, Prompt, Turn
-from pmetal.tasks.prompts import Prompter
-from pmetal.tasks.schema import ChatRequest, Refusal
-from pmetal.tasks.writer import Emit, Reply, Write
+from pmetal.server.completer import Complete, Emit, Reply
+from pmetal.server.prompts import PromptRenderer
+from pmetal.server.schema import APIError, ChatRequest
 
 
 class Episode:
     def __init__(
-        self, settings: GrpoSettings, prompter: Prompter, write: Write, key: tuple[int, ...]
+        self,
+        settings: GrpoSettings,
+        renderer: PromptRenderer,
+        complete: Complete,
+        key: tuple[int, ...],
     ) -> None:
         self.turns: list[Turn] = []
         self.opening: tuple[list[Message], Prompt] | None = None  # of the first turn
         self.truncated = False
-        self.refusal: Refusal | None = None  # the latest of the app's calls that was refused
+        self.api_error: APIError | None = None  # the latest of the app's calls that was refused
         self.calls: set[asyncio.Task[object]] = set()  # under way
-        self._settings, self._prompter, self._write, self._key = settings, prompter, write, key
+        self._settings, self._renderer, self._complete_message, self._key = (
+            settings,
+            renderer,
+            complete,
+            key,
+        )
         self._one_turn = asyncio.Lock()
         self._heard = time.monotonic()
 
@@ -37,16 +46,16 @@ class Episode:
             number = len(self.turns)
             if number >= settings.max_turns:
                 message = f"The episode has had its {number} turns, which is --max-turns."
-                raise Refusal(400, message, "too_many_turns")
+                raise APIError(400, message, "too_many_turns")
             request = Request(
-                self._prompter.render(body, self.turns),
+                self._renderer.render(body, self.turns),
                 key_of(*self._key, number),
                 settings.max_completion_length,
                 SamplingParams(settings.temperature, settings.top_k, settings.top_p),
                 cache_prefix=number + 1 < settings.max_turns,
             )
             try:
-                reply = await self._write(request, body, emit)
+                reply = await self._complete_message(request, body, emit)
             finally:
                 self._heard = time.monotonic()
             self.turns.append(reply.turn)

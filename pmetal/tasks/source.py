@@ -13,12 +13,12 @@ from pmetal.engine.sequence import Request
 from pmetal.errors import InputError, RunError
 from pmetal.models.chat import Chat
 from pmetal.records import Completion, Draw, Group, Problem, Prompt, Turn
-from pmetal.tasks.addresses import app_url, choose_callback, http_url
+from pmetal.server.addresses import app_url, choose_callback, http_url
+from pmetal.server.completer import Complete, Emit, MessageCompleter, Reply
+from pmetal.server.http_thread import HTTPThread, bind
+from pmetal.server.schema import ChatRequest
 from pmetal.tasks.arena import Arena, Mode, Outcome
-from pmetal.tasks.background import Background, bind
 from pmetal.tasks.client import AppClient
-from pmetal.tasks.schema import ChatRequest
-from pmetal.tasks.writer import Emit, Reply, Write, Writer
 
 _SEEDS_THAT_PROVE_A_FAULT = 4
 _REMEDY = "See the app's own log, and check --task-env, the seeds and the callback address."
@@ -52,7 +52,7 @@ class TaskApp:
         self._callback_url = callback.url or http_url(
             callback.host, self._listener.getsockname()[1]
         )
-        self._http = stack.enter_context(Background())
+        self._http = stack.enter_context(HTTPThread())
         self._http.start(self._http.resources.enter_async_context(self._client)).result()
 
     def listen(self, chat: Chat) -> None:
@@ -60,10 +60,10 @@ class TaskApp:
         self._http.serve(self._arena.app, self._listener)
 
     def play(
-        self, seed: int, mode: Mode, write: Write, keys: Sequence[tuple[int, ...]]
+        self, seed: int, mode: Mode, complete: Complete, keys: Sequence[tuple[int, ...]]
     ) -> Future[list[Outcome]]:
         async def play_all() -> list[Outcome]:
-            return await asyncio.gather(*(self._arena.play(seed, mode, write, k) for k in keys))
+            return await asyncio.gather(*(self._arena.play(seed, mode, complete, k) for k in keys))
 
         return self._http.start(play_all())
 
@@ -94,14 +94,14 @@ class TaskSource:
         self.engine = async_engine.engine
         self._seeds, self._app, self._chat, self._relay = seeds, app, chat, async_engine
         self._mode, self._size, self._key = mode, group_size, key
-        self._write = Writer(chat, async_engine).write
+        self._complete_message = MessageCompleter(chat, async_engine).complete
         self._open: dict[Draw, tuple[int, Future[list[Outcome]]]] = {}
         self._has_worked = False
         self._failed: dict[int, str | None] = {}  # by seed, until an episode has worked
 
     def start(self, draw: Draw, policy_version: int) -> None:
         keys = [(self._key, draw.number, sample) for sample in range(self._size)]
-        playing = self._app.play(self._seeds[draw.index], self._mode, self._write, keys)
+        playing = self._app.play(self._seeds[draw.index], self._mode, self._complete_message, keys)
         playing.add_done_callback(lambda _: self._relay.wake())
         self._open[draw] = policy_version, playing
 

@@ -15,7 +15,7 @@ from pmetal.models.adapter import write_adapter
 from pmetal.models.adapter_import import read_adapter
 from pmetal.ops import device, dispatch
 from pmetal.reporting.reporter import check_metrics_path, check_trackers
-from pmetal.tasks import require_http
+from pmetal.server import require_http
 from pmetal.training import agreement, resuming
 from pmetal.training.checkpoint import Checkpoint
 from pmetal.training.course import Course, Imitation, Reinforcement

@@ -11,9 +11,9 @@ from pmetal.models.adapter_import import read_adapter
 from pmetal.models.chat import Chat
 from pmetal.models.loading import load_policy
 from pmetal.ops import dispatch
-from pmetal.tasks.addresses import http_url
-from pmetal.tasks.background import Background, bind
-from pmetal.tasks.server import Routes, server_key
+from pmetal.server.addresses import http_url
+from pmetal.server.http_thread import HTTPThread, bind
+from pmetal.server.routes import Routes, server_key
 from pmetal.training.plan import Work, plan_memory
 
 
@@ -21,7 +21,7 @@ from pmetal.training.plan import Work, plan_memory
 def serving(settings: ServeSettings) -> Iterator[tuple[str, AsyncEngine]]:
     """Gives the base URL, and the async_engine whose `work` this thread has to keep calling."""
     key, trust = server_key(settings), settings.trust_remote_code
-    with bind(settings.host, settings.port, "--host or --port") as listener, Background() as http:
+    with bind(settings.host, settings.port, "--host or --port") as listener, HTTPThread() as http:
         folder = hub.locate(settings.model, weights=False, trust_remote_code=trust)
         chat = Chat.load(folder, settings, trust)
         check_draft_model(chat, settings, settings)

@@ -7,7 +7,7 @@ from aiohttp import web
 from click.testing import CliRunner
 
 from pmetal.cli.main import main
-from pmetal.tasks.background import Background, bind
+from pmetal.server.http_thread import HTTPThread, bind
 from tests.tiny import checkpoint
 
 KEY = "sesame-0123456789abcdef"
@@ -28,7 +28,7 @@ class App:
         self._http = self.site = None
 
     def __enter__(self):
-        self._http, listener = Background(), bind("127.0.0.1", 0, "")
+        self._http, listener = HTTPThread(), bind("127.0.0.1", 0, "")
         self.port = listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
         self._http.start(self._open(listener)).result()

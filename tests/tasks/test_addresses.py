@@ -6,8 +6,8 @@ from pmetal.config.commands import GrpoSettings
 from pmetal.config.resolve import resolve
 from pmetal.config.sections import TaskSettings
 from pmetal.errors import InputError
+from pmetal.server.addresses import Callback, choose_callback, read_key
 from pmetal.tasks import source
-from pmetal.tasks.addresses import Callback, choose_callback, read_key
 from tests.tasks.apps import train
 
 REMOTE, TUNNEL = "https://app.example", "https://tunnel.example"

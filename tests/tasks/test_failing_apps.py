@@ -7,8 +7,8 @@ import pytest
 from aiohttp import web
 
 from pmetal.engine.engine import Engine
+from pmetal.server.http_thread import bind
 from pmetal.tasks import client
-from pmetal.tasks.background import bind
 from tests.tasks.apps import HELLO, KEY, App, completions, lines, one_turn, train
 from tests.training import runs
 

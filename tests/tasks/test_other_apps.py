@@ -11,8 +11,8 @@ import httpx
 import pytest
 
 from tests.programs import UV
+from tests.server.scripted import scripted_server
 from tests.tasks.apps import KEY, lines, train
-from tests.tasks.scripted import scripted_server
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

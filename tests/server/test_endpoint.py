@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pmetal.engine.sequence import SamplingParams
-from pmetal.tasks.text import GrowingText
-from pmetal.tasks.tools import ToolReader
+from pmetal.server.streaming import StreamedText
+from pmetal.server.tool_calls import ToolCallParser
+from tests.server.scripted import scripted_server
 from tests.tasks.apps import HELLO
-from tests.tasks.scripted import scripted_server
 
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": PARAMETERS}}]
@@ -73,7 +73,7 @@ def test_text_and_why_it_ended(server, text, fields, content, reason):
 
 @given(st.text("abé🙂", max_size=12), st.lists(st.text("abé🙂", min_size=1, max_size=3)))
 def test_settled_text_is_whole_characters_and_is_never_taken_back(text, stops):
-    growing, seen = GrowingText(lambda ids: bytes(ids).decode(errors="replace"), stops), []
+    growing, seen = StreamedText(lambda ids: bytes(ids).decode(errors="replace"), stops), []
     for byte in text.encode():
         if not growing.is_stopped:
             growing.add(byte)
@@ -120,7 +120,7 @@ def test_with_no_tools_on_offer_a_call_is_text(server, fields):
     st.booleans(),
 )
 def test_streamed_content_never_runs_into_a_call(pieces, opens_thinking):
-    reader, text = ToolReader(TOOLS, opens_thinking), "".join(pieces)
+    reader, text = ToolCallParser(TOOLS, opens_thinking), "".join(pieces)
     content, _ = reader.split(text)
     assert all(content.startswith(reader.settled(text[:end])) for end in range(len(text) + 1))
 

@@ -8,9 +8,9 @@ from pmetal.config.commands import ServeSettings
 from pmetal.engine.async_engine import AsyncEngine
 from pmetal.engine.sequence import Prefix, Sequence
 from pmetal.models.chat import Chat
-from pmetal.tasks.background import Background, bind
-from pmetal.tasks.server import Routes
-from tests.tasks.threads import pumping
+from pmetal.server.http_thread import HTTPThread, bind
+from pmetal.server.routes import Routes
+from tests.server.threads import pumping
 from tests.tiny import checkpoint
 
 
@@ -50,7 +50,7 @@ def scripted_server(script, family="qwen2", **settings):
     settings = ServeSettings(model="tiny", **settings)
     chat = Chat.load(checkpoint(family), settings)
     async_engine = AsyncEngine(ScriptedEngine(chat, script))
-    with bind("127.0.0.1", 0, "") as listener, Background() as http, pumping(async_engine):
+    with bind("127.0.0.1", 0, "") as listener, HTTPThread() as http, pumping(async_engine):
         http.serve(Routes(settings, settings.api_key, chat, async_engine).app, listener)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         with OpenAI(base_url=url, api_key=settings.api_key or "unused", max_retries=0) as client:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pmetal.records import Message
 
 
-class Refusal(Exception):
+class APIError(Exception):
     """Becomes an error in OpenAI's form."""
 
     def __init__(self, status: int, message: str, code: str, param: str | None = None) -> None:
@@ -112,7 +112,7 @@ class ChatRequest(_Part):
             first = error.errors()[0]
             param = ".".join(map(str, first["loc"])) or None
             message = f"{param or 'The body'}: {first['msg'].removeprefix('Value error, ')}."
-            raise Refusal(400, message, "invalid_value", param) from None
+            raise APIError(400, message, "invalid_value", param) from None
 
     @property
     def conversation(self) -> list[Message]:

@@ -6,8 +6,8 @@ import pytest
 from pmetal.config.sections import PromptSettings
 from pmetal.models.chat import Chat
 from pmetal.records import Problem, Turn
-from pmetal.tasks.prompts import Prompter
-from pmetal.tasks.schema import ChatRequest
+from pmetal.server.prompts import PromptRenderer
+from pmetal.server.schema import ChatRequest
 from tests.tasks.apps import HELLO
 from tests.tiny import checkpoint
 
@@ -25,7 +25,7 @@ def chat_of(family, **settings):
 
 def render(chat, messages, earlier=(), **fields):
     body = ChatRequest.parse(json.dumps({"messages": messages, **fields}).encode())
-    return Prompter(chat).render(body, earlier)
+    return PromptRenderer(chat).render(body, earlier)
 
 
 def said(chat, prompt, text, stops=True):

@@ -8,13 +8,13 @@ from pmetal.errors import InputError
 from pmetal.models.chat import ASK_FOR_THINKING, Chat
 from pmetal.models.template import joined
 from pmetal.records import Message, Prompt, Turn
-from pmetal.tasks.schema import ChatRequest, Refusal
-from pmetal.tasks.tools import describe, spell_out
+from pmetal.server.schema import APIError, ChatRequest
+from pmetal.server.tool_calls import describe, spell_out
 
 _CHARACTER_TOKENS = 4  # the most that one character takes
 
 
-class Prompter:
+class PromptRenderer:
     def __init__(self, chat: Chat) -> None:
         self._chat, self._settings = chat, chat.settings
         self._takes_tools = _shows_tools(chat)
@@ -27,11 +27,11 @@ class Prompter:
         try:
             prompt = self._chat.render_messages(messages, tools)
         except InputError as error:
-            raise Refusal(400, str(error), "invalid_value", "messages") from None
+            raise APIError(400, str(error), "invalid_value", "messages") from None
         prompt = replace(prompt, ids=self._splice(prompt.ids, earlier))
         if len(prompt.ids) > (limit := self._settings.max_seq_len):
             message = f"The prompt has {len(prompt.ids)} tokens, and --max-seq-len is {limit}."
-            raise Refusal(400, message, "context_length_exceeded", "messages")
+            raise APIError(400, message, "context_length_exceeded", "messages")
         return prompt
 
     def _instructed(self, messages: list[Message]) -> list[Message]:

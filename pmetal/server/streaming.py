@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"
 
 
-class GrowingText:
+class StreamedText:
     def __init__(self, decode: Callable[[Sequence[int]], str], stops: Iterable[str]) -> None:
         self.text = ""
         self.is_stopped = False

@@ -11,9 +11,9 @@ from pmetal.engine.sequence import Request
 from pmetal.models.chat import Chat
 from pmetal.ops.noise import key_of
 from pmetal.records import Message, Turn
-from pmetal.tasks.schema import ChatRequest
-from pmetal.tasks.text import GrowingText
-from pmetal.tasks.tools import ToolCall, ToolReader
+from pmetal.server.schema import ChatRequest
+from pmetal.server.streaming import StreamedText
+from pmetal.server.tool_calls import ToolCall, ToolCallParser
 
 Emit = Callable[[str], Awaitable[None]]  # takes the next piece of a streamed reply's content
 
@@ -26,18 +26,18 @@ class Reply:
     finish_reason: Literal["stop", "length", "tool_calls"]
 
 
-Write = Callable[[Request, ChatRequest, Emit | None], Awaitable[Reply]]
+Complete = Callable[[Request, ChatRequest, Emit | None], Awaitable[Reply]]
 
 
-class Writer:
+class MessageCompleter:
     """Runs on the HTTP thread, so that the engine's has only tokens to deal with."""
 
     def __init__(self, chat: Chat, async_engine: AsyncEngine) -> None:
         self._chat, self._relay = chat, async_engine
 
-    async def write(self, request: Request, body: ChatRequest, emit: Emit | None) -> Reply:
-        reader = ToolReader(body.offered_tools, request.prompt.opens_thinking)
-        growing = GrowingText(self._chat.decode, body.stop or ())
+    async def complete(self, request: Request, body: ChatRequest, emit: Emit | None) -> Reply:
+        reader = ToolCallParser(body.offered_tools, request.prompt.opens_thinking)
+        growing = StreamedText(self._chat.decode, body.stop or ())
         eager = bool(emit or body.stop)
         sampled: list[tuple[int, float]] = []
         sent = 0

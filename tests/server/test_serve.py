@@ -18,11 +18,11 @@ from pmetal.config.sections import PromptSettings
 from pmetal.engine.sequence import Request, SamplingParams
 from pmetal.models.adapter import Adapter, write_adapter
 from pmetal.models.chat import Chat
-from pmetal.tasks.background import bind
+from pmetal.server.http_thread import bind
 from pmetal.training import serving as assembly
 from tests.naive import finish, tiny_engine, tiny_policy
+from tests.server.threads import while_serving
 from tests.tasks.apps import HELLO
-from tests.tasks.threads import while_serving
 from tests.tiny import checkpoint
 
 FOLDER = str(checkpoint("qwen2"))

@@ -11,8 +11,8 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from pmetal.tasks.schema import ChatRequest, Refusal
-from pmetal.tasks.writer import Emit, Reply
+from pmetal.server.completer import Emit, Reply
+from pmetal.server.schema import APIError, ChatRequest
 
 Respond = Callable[[ChatRequest, Emit | None], Awaitable[Reply]]
 
@@ -31,7 +31,9 @@ async def complete(request: web.Request, model: str, respond: Respond) -> web.St
     except TimeoutError:
         raise web.HTTPRequestTimeout from None
     except web.RequestPayloadError:
-        raise Refusal(400, "The body is not encoded as its headers say.", "invalid_value") from None
+        raise APIError(
+            400, "The body is not encoded as its headers say.", "invalid_value"
+        ) from None
     head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
     if body.stream:
         stream = _Stream(request, head)
@@ -49,7 +51,7 @@ async def complete(request: web.Request, model: str, respond: Respond) -> web.St
 
 
 class _Stream:
-    """Server-sent events. The status waits for the first, so that a refusal can have its own."""
+    """Server-sent events. The status waits for the first, so that a api_error can have its own."""
 
     def __init__(self, request: web.Request, head: dict[str, Any]) -> None:
         headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
@@ -87,12 +89,17 @@ def _usage(reply: Reply) -> dict[str, int]:
 async def _as_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except Refusal as error:
-        refusal = error
+    except APIError as error:
+        api_error = error
     except web.HTTPError as error:  # an unknown path or method, or too large a body
         code = error.reason.lower().replace(" ", "_")
-        refusal = Refusal(error.status, error.text or error.reason, code)
-    kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
-    fields = {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}
-    headers = {"Retry-After": "1"} if refusal.status == 429 else None
-    return web.json_response({"error": fields}, status=refusal.status, headers=headers)
+        api_error = APIError(error.status, error.text or error.reason, code)
+    kind = _ERROR_TYPES.get(api_error.status, "invalid_request_error")
+    fields = {
+        "message": str(api_error),
+        "type": kind,
+        "param": api_error.param,
+        "code": api_error.code,
+    }
+    headers = {"Retry-After": "1"} if api_error.status == 429 else None
+    return web.json_response({"error": fields}, status=api_error.status, headers=headers)

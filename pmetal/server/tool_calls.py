@@ -11,7 +11,7 @@ from mlx_lm.tool_parsers import qwen3_coder
 from pmetal.models.template import joined
 from pmetal.models.vocabulary import END_THINK, THINK
 from pmetal.records import Message
-from pmetal.tasks.text import before_any
+from pmetal.server.streaming import before_any
 
 _OPEN, _CLOSE, _LLAMA_OPEN = "<tool_call>", "</tool_call>", "<|python_tag|>"
 _TAGGED = re.compile(rf"{_OPEN}(.*?)(?:{_CLOSE}|\Z)", re.DOTALL)
@@ -25,7 +25,7 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
-class ToolReader:
+class ToolCallParser:
     """Reads Hermes' and Qwen's tagged JSON, Qwen3.5's tagged XML, and Llama's bare JSON.
 
     What does not parse, and whatever is in the thinking block, stays text.
@@ -103,7 +103,7 @@ def _as_call(value: Any) -> ToolCall | None:
 def describe(tools: Sequence[Message]) -> str:
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = '{"name": NAME, "arguments": {...}}'
-    return f"You have these tools:\n{listed}\nTo call one, write:\n{_OPEN}\n{example}\n{_CLOSE}"
+    return f"You have these tools:\n{listed}\nTo call one, complete:\n{_OPEN}\n{example}\n{_CLOSE}"
 
 
 def spell_out(messages: Sequence[Message]) -> list[Message]:

@@ -88,7 +88,7 @@ def _split(flag: str, text: str, prefix: str = "") -> SplitResult:
     except ValueError:
         pass
     form = "HOST or HOST:PORT" if prefix else "http://HOST:PORT"
-    raise InputError(f"{flag} {text} is not an address. Write it as {form}.")
+    raise InputError(f"{flag} {text} is not an address. Complete it as {form}.")
 
 
 def _as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

@@ -14,11 +14,11 @@ from pmetal.engine.sequence import Request, SamplingParams
 from pmetal.errors import InputError
 from pmetal.models.chat import Chat
 from pmetal.ops.noise import key_of
-from pmetal.tasks import endpoint
-from pmetal.tasks.addresses import is_loopback, read_key
-from pmetal.tasks.prompts import Prompter
-from pmetal.tasks.schema import ChatRequest, Refusal
-from pmetal.tasks.writer import Emit, Reply, Writer
+from pmetal.server import endpoint
+from pmetal.server.addresses import is_loopback, read_key
+from pmetal.server.completer import Emit, MessageCompleter, Reply
+from pmetal.server.prompts import PromptRenderer
+from pmetal.server.schema import APIError, ChatRequest
 
 KEY_VARIABLE = "PMETAL_API_KEY"
 # To ignore these would answer another question than the client's.
@@ -40,7 +40,7 @@ class Routes:
         self, settings: ServeSettings, key: str | None, chat: Chat, async_engine: AsyncEngine
     ) -> None:
         self._settings, self._key = settings, key
-        self._prompter, self._writer = Prompter(chat), Writer(chat, async_engine)
+        self._renderer, self._completer = PromptRenderer(chat), MessageCompleter(chat, async_engine)
         self._numbers, self._open = itertools.count(), 0
         created = int(time.time())
         self._card = {"id": settings.model, "object": "model", "created": created}
@@ -57,10 +57,10 @@ class Routes:
             is_right = given.isascii() and hmac.compare_digest(given, self._key)
             if scheme.lower() != "bearer" or not is_right:
                 message = "Send the server's key as Authorization: Bearer KEY."
-                raise Refusal(401, message, "invalid_api_key")
+                raise APIError(401, message, "invalid_api_key")
         elif not _is_local(request):
             message = f"With no {KEY_VARIABLE}, only programs on the server's machine may call it."
-            raise Refusal(403, message, "not_local")
+            raise APIError(403, message, "not_local")
         return await handler(request)
 
     async def _list_models(self, request: web.Request) -> web.Response:
@@ -68,13 +68,13 @@ class Routes:
 
     async def _describe_model(self, request: web.Request) -> web.Response:
         if request.match_info["name"] != self._settings.model:
-            raise Refusal(404, f"The one model here is {self._settings.model}.", "model_not_found")
+            raise APIError(404, f"The one model here is {self._settings.model}.", "model_not_found")
         return web.json_response(self._card)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         if self._open >= self._settings.max_requests:
             message = f"{self._open} requests are under way, which is --max-requests. Try again."
-            raise Refusal(429, message, "queue_full")
+            raise APIError(429, message, "queue_full")
         self._open += 1
         try:
             return await endpoint.complete(request, self._settings.model, self._respond)
@@ -94,8 +94,8 @@ class Routes:
         most = settings.max_completion_length
         length = min(most, body.max_completion_tokens or body.max_tokens or most)
         seed = (settings.seed, next(self._numbers)) if body.seed is None else body.seed
-        request = Request(self._prompter.render(body), key_of(seed), length, sampling, True)
-        return await self._writer.write(request, body, emit)
+        request = Request(self._renderer.render(body), key_of(seed), length, sampling, True)
+        return await self._completer.complete(request, body, emit)
 
 
 def _refuse_unsupported(body: ChatRequest) -> None:
@@ -105,7 +105,7 @@ def _refuse_unsupported(body: ChatRequest) -> None:
         asked.append("response_format")
     if asked:
         message = f"{asked[0]} is not supported. Leave it out."
-        raise Refusal(400, message, "unsupported_parameter", asked[0])
+        raise APIError(400, message, "unsupported_parameter", asked[0])
 
 
 def _is_local(request: web.Request) -> bool:

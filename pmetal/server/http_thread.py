@@ -19,7 +19,7 @@ def bind(host: str, port: int, flags: str) -> socket.socket:
         raise InputError(f"Cannot listen on {host}:{port}: {cause}. Change {flags}.") from None
 
 
-class Background(LoopThread):
+class HTTPThread(LoopThread):
     def __init__(self) -> None:
         super().__init__("http")
 

@@ -1,4 +1,4 @@
-"""The chat endpoint, and the task apps that call it."""
+"""The OpenAI-compatible chat endpoint."""
 
 import importlib.util
 
