@@ -21,7 +21,7 @@ import mlx.core as mx
 import numpy as np
 
 from pmetal.records import Completion, Group, Problem, Prompt, Score, ScoredGroup, Turn
-from pmetal.training.collector import encode
+from pmetal.rollout.collector import encode
 from pmetal.training.loop import Loop
 from pmetal.training.ranks import Ranks
 from tests.training import on_ranks, runs

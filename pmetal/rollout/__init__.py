@@ -1,1 +1,1 @@
-"""Problems in, groups of sampled completions out."""
+"""Samples and scores groups of completions, for a dataset's rows or a task app's seeds."""

@@ -11,7 +11,7 @@ from pmetal.ops.noise import key_of
 from pmetal.records import Completion, Draw, Group, Problem
 
 
-class Source(Protocol):
+class GroupSource(Protocol):
     problems: abc.Sequence[Problem]
     engine: Engine
 

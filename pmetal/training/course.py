@@ -14,8 +14,8 @@ from pmetal.objective.presets import Algorithm
 from pmetal.ops.noise import key_of
 from pmetal.records import Problem
 from pmetal.rewards.scorer import Scorer, choose_rewards
-from pmetal.rollout.source import DatasetSource, Source
-from pmetal.training.collector import Collector
+from pmetal.rollout.collector import Collector
+from pmetal.rollout.source import DatasetSource, GroupSource
 from pmetal.training.demonstrations import IMITATION, Demonstrations
 from pmetal.training.evaluation import Evaluator
 from pmetal.training.experience import Experience
@@ -141,7 +141,7 @@ def scorer_for(settings: GrpoSettings, has_gold: bool) -> Scorer:
 
 
 def experience_of(
-    source: Source, scorer: Scorer, settings: GrpoSettings, ranks: Ranks, total_steps: int
+    source: GroupSource, scorer: Scorer, settings: GrpoSettings, ranks: Ranks, total_steps: int
 ) -> Experience:
     collector = Collector(source, scorer, ranks, total_steps)
     prompts = settings.prompts_per_step

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 from pmetal.records import Draw, Metrics, ScoredGroup
 from pmetal.rewards.scorer import Scorer
-from pmetal.rollout.source import Source
-from pmetal.training.collector import Collector
+from pmetal.rollout.collector import Collector
+from pmetal.rollout.metrics import mean
+from pmetal.rollout.source import GroupSource
 from pmetal.training.ranks import Ranks
-from pmetal.training.statistics import mean
 
 _AT_ONCE = 256  # problems that are rendered and waiting
 
 
 def try_all(
-    source: Source, scorer: Scorer, ranks: Ranks, step: int = 0, total_steps: int = 1
+    source: GroupSource, scorer: Scorer, ranks: Ranks, step: int = 0, total_steps: int = 1
 ) -> Iterator[ScoredGroup]:
     """One group for each problem, in order. Each call has the same noise, so results pair up."""
     collector = Collector(source, scorer, ranks, total_steps)
@@ -26,7 +26,7 @@ def try_all(
 
 @dataclass(frozen=True)
 class Evaluator:
-    source: Source
+    source: GroupSource
     scorer: Scorer
     grader: Scorer | None  # for `accuracy`, where that is not among the run's rewards
     ranks: Ranks

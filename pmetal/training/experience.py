@@ -12,9 +12,9 @@ from pmetal.objective.advantages import advantages, is_informative
 from pmetal.objective.presets import Algorithm
 from pmetal.records import Metrics, ScoredGroup
 from pmetal.rewards.scorer import FailureStreak
-from pmetal.training.collector import Collector, Ticket, encode
+from pmetal.rollout.collector import Collector, PendingGroup, encode
+from pmetal.rollout.metrics import group_metrics
 from pmetal.training.lesson import Lesson, Stream
-from pmetal.training.statistics import group_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Experience:
         self._collector, self._algorithm = collector, algorithm
         self._prompts, self._lag = prompts, lag
         self._stream = Stream(len(collector.source.problems), seed)
-        self._buffer: deque[list[Ticket]] = deque()  # one round for each step ahead
+        self._buffer: deque[list[PendingGroup]] = deque()  # one round for each step ahead
         self._shortfall = 0
         self._failures = FailureStreak()
         self._has_fallen_short = False
@@ -72,7 +72,7 @@ class Experience:
     def snapshot(self) -> Callable[[], Any]:
         state, buffer = {"drawn": self._stream.drawn, "shortfall": self._shortfall}, [*self._buffer]
 
-        def scored(tickets: list[Ticket]) -> Any:
+        def scored(tickets: list[PendingGroup]) -> Any:
             groups = [encode(one) for one in self._collector.collect(tickets)]
             return {"step": tickets[0].step, "groups": groups}
 
@@ -85,7 +85,7 @@ class Experience:
                 [self._collector.restore(g, ahead["step"]) for g in ahead["groups"]]
             )
 
-    def _collect(self, tickets: list[Ticket], step: int) -> tuple[list[ScoredGroup], int]:
+    def _collect(self, tickets: list[PendingGroup], step: int) -> tuple[list[ScoredGroup], int]:
         """The step's groups, and the rounds that DAPO took to replace the uninformative ones.
 
         Groups are judged in the order of their draws, one a rank at a time, so that which problems

@@ -16,10 +16,10 @@ from pmetal.objective.loss import Baselines, policy_loss
 from pmetal.objective.presets import Algorithm
 from pmetal.ops.noise import key_of
 from pmetal.records import Metrics
+from pmetal.rollout.metrics import mean
 from pmetal.training.microbatch import microbatches, turns_by_group
 from pmetal.training.optimiser import Optimiser
 from pmetal.training.ranks import Ranks
-from pmetal.training.statistics import mean
 
 Sums = defaultdict[str, float]
 _TOKEN_MEANS = ("kl", "entropy", "clip_ratio/region_mean", "sampling/logp_diff_mean")

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from pmetal.engine.sequence import SamplingParams
 from pmetal.server.streaming import StreamedText
 from pmetal.server.tool_calls import ToolCallParser
+from tests.rollout.task_app.apps import HELLO
 from tests.server.scripted import scripted_server
-from tests.tasks.apps import HELLO
 
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": PARAMETERS}}]

@@ -8,7 +8,7 @@ from pmetal.models.chat import Chat
 from pmetal.records import Problem, Turn
 from pmetal.server.prompts import PromptRenderer
 from pmetal.server.schema import ChatRequest
-from tests.tasks.apps import HELLO
+from tests.rollout.task_app.apps import HELLO
 from tests.tiny import checkpoint
 
 TOOLS = [{"type": "function", "function": {"name": "look"}}]

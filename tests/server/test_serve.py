@@ -21,8 +21,8 @@ from pmetal.models.chat import Chat
 from pmetal.server.http_thread import bind
 from pmetal.training import serving as assembly
 from tests.naive import finish, tiny_engine, tiny_policy
+from tests.rollout.task_app.apps import HELLO
 from tests.server.threads import while_serving
-from tests.tasks.apps import HELLO
 from tests.tiny import checkpoint
 
 FOLDER = str(checkpoint("qwen2"))

@@ -11,14 +11,14 @@ from pydantic import TypeAdapter
 
 from pmetal.records import Draw, Group, Problem, ScoredGroup
 from pmetal.rewards.scorer import Scorer
-from pmetal.rollout.source import Source
+from pmetal.rollout.source import GroupSource
 from pmetal.training.ranks import Ranks
 
 _SCORED = TypeAdapter(ScoredGroup)
 
 
 @dataclass(eq=False)
-class Ticket:
+class PendingGroup:
     """A draw on its way. Only the rank that owns it samples and scores it; all get the result."""
 
     draw: Draw
@@ -28,54 +28,54 @@ class Ticket:
 
 
 class Collector:
-    def __init__(self, source: Source, scorer: Scorer, ranks: Ranks, total_steps: int) -> None:
+    def __init__(self, source: GroupSource, scorer: Scorer, ranks: Ranks, total_steps: int) -> None:
         self.source, self.ranks = source, ranks
         self.rollout_s = self.wait_s = 0.0
         self._scorer, self._total_steps = scorer, total_steps
-        self._sampling: dict[Draw, Ticket] = {}
+        self._sampling: dict[Draw, PendingGroup] = {}
 
-    def order(self, draws: Sequence[Draw], step: int, policy_version: int) -> list[Ticket]:
-        tickets = [Ticket(draw, step) for draw in draws]
+    def order(self, draws: Sequence[Draw], step: int, policy_version: int) -> list[PendingGroup]:
+        pendings = [PendingGroup(draw, step) for draw in draws]
         began = time.perf_counter()
-        for ticket in tickets:
-            if self.ranks.owns(ticket.draw.number):
-                self._sampling[ticket.draw] = ticket
-                self.source.start(ticket.draw, policy_version)
+        for pending in pendings:
+            if self.ranks.owns(pending.draw.number):
+                self._sampling[pending.draw] = pending
+                self.source.start(pending.draw, policy_version)
         self.rollout_s += time.perf_counter() - began
-        return tickets
+        return pendings
 
-    def sample(self, tickets: Sequence[Ticket]) -> None:
+    def sample(self, pendings: Sequence[PendingGroup]) -> None:
         """Returns when these are sampled. Others that are under way advance with them."""
         began = time.perf_counter()
-        while any(ticket.draw in self._sampling for ticket in tickets):
+        while any(pending.draw in self._sampling for pending in pendings):
             for group in self.source.advance():
-                ticket = self._sampling.pop(group.draw)
-                ticket.scoring = self._scorer.submit(group, ticket.step, self._total_steps)
+                pending = self._sampling.pop(group.draw)
+                pending.scoring = self._scorer.submit(group, pending.step, self._total_steps)
         self.rollout_s += time.perf_counter() - began
 
-    def collect(self, tickets: Sequence[Ticket]) -> list[ScoredGroup]:
-        """Waits for the scores. All ranks call it, with the same tickets."""
-        self.sample(tickets)
+    def collect(self, pendings: Sequence[PendingGroup]) -> list[ScoredGroup]:
+        """Waits for the scores. All ranks call it, with the same pendings."""
+        self.sample(pendings)
         began = time.perf_counter()
-        if awaited := {t.draw: t for t in tickets if t.scored is None}:
-            groups = [ticket.scoring.result() for ticket in awaited.values() if ticket.scoring]
+        if awaited := {t.draw: t for t in pendings if t.scored is None}:
+            groups = [pending.scoring.result() for pending in awaited.values() if pending.scoring]
             if self.ranks.size > 1:
                 shares = self.ranks.gather([encode(scored) for scored in groups])
                 groups = [self._decode(plain) for share in shares for plain in share]
             for scored in groups:
                 awaited[scored.group.draw].scored = scored
         self.wait_s += time.perf_counter() - began
-        return [ticket.scored for ticket in tickets if ticket.scored]
+        return [pending.scored for pending in pendings if pending.scored]
 
-    def restore(self, plain: Any, step: int) -> Ticket:
+    def restore(self, plain: Any, step: int) -> PendingGroup:
         """From a checkpoint. Scores that failed are asked for again: the reward may be mended."""
         scored = self._decode(plain)
-        ticket = Ticket(scored.group.draw, step)
+        pending = PendingGroup(scored.group.draw, step)
         if not any(score.failures for score in scored.scores):
-            ticket.scored = scored
-        elif self.ranks.owns(ticket.draw.number):
-            ticket.scoring = self._scorer.submit(scored.group, step, self._total_steps)
-        return ticket
+            pending.scored = scored
+        elif self.ranks.owns(pending.draw.number):
+            pending.scoring = self._scorer.submit(scored.group, step, self._total_steps)
+        return pending
 
     def _decode(self, plain: Any) -> ScoredGroup:
         scored = _SCORED.validate_python(plain)

@@ -11,10 +11,10 @@ import httpx
 import pytest
 
 from tests.programs import UV
+from tests.rollout.task_app.apps import KEY, lines, train
 from tests.server.scripted import scripted_server
-from tests.tasks.apps import KEY, lines, train
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 @contextlib.contextmanager

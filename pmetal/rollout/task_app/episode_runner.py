@@ -9,24 +9,24 @@ from aiohttp import web
 
 from pmetal.config.commands import GrpoSettings
 from pmetal.models.chat import Chat
+from pmetal.rollout.episode import Episode
+from pmetal.rollout.task_app.client import AppClient, Failure, back_off
 from pmetal.server import endpoint
 from pmetal.server.completer import Complete
 from pmetal.server.prompts import PromptRenderer
 from pmetal.server.schema import APIError
-from pmetal.tasks.client import AppClient, Failure, back_off
-from pmetal.tasks.episode import Episode
 
 Mode = Literal["rl", "eval"]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class EpisodeResult:
     episode: Episode
     reward: float | None = None
     failure: str | None = None
 
 
-class Arena:
+class EpisodeRunner:
     """`app` is the callback server, which the task app reaches at `url`."""
 
     def __init__(self, settings: GrpoSettings, chat: Chat, client: AppClient, url: str) -> None:
@@ -40,14 +40,14 @@ class Arena:
 
     async def play(
         self, seed: int, mode: Mode, complete: Complete, key: tuple[int, ...]
-    ) -> Outcome:
+    ) -> EpisodeResult:
         """Every attempt has the same noise, so trying again does not favour any outcome."""
         attempt = 0
         async with self._seats:
             while True:
                 episode = Episode(self._settings, self._renderer, complete, key)
                 try:
-                    return Outcome(episode, await self._attempt(episode, seed, mode))
+                    return EpisodeResult(episode, await self._attempt(episode, seed, mode))
                 except Failure as failure:
                     text, may_pass = f"the app {failure}", failure.may_pass
                 if episode.api_error:  # and would be again
@@ -58,7 +58,7 @@ class Arena:
                     await back_off(attempt)
                 await self._client.wait_until_up()
                 if is_last:
-                    return Outcome(episode, failure=text)
+                    return EpisodeResult(episode, failure=text)
                 attempt += 1
 
     async def _attempt(self, episode: Episode, seed: int, mode: Mode) -> float:

@@ -6,9 +6,10 @@ from pmetal.config.commands import GrpoSettings
 from pmetal.config.resolve import resolve
 from pmetal.config.sections import TaskSettings
 from pmetal.errors import InputError
-from pmetal.server.addresses import Callback, choose_callback, read_key
-from pmetal.tasks import source
-from tests.tasks.apps import train
+from pmetal.rollout.task_app import source
+from pmetal.rollout.task_app.addresses import Callback, choose_callback
+from pmetal.server.addresses import read_key
+from tests.rollout.task_app.apps import train
 
 REMOTE, TUNNEL = "https://app.example", "https://tunnel.example"
 

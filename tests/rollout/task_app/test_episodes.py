@@ -10,7 +10,7 @@ from pmetal.engine.engine import Engine
 from pmetal.models.pack import Tree
 from pmetal.training.experience import Experience
 from pmetal.training.preflight import ModelFiles
-from tests.tasks.apps import HELLO, KEY, App, completions, lines, one_turn, train
+from tests.rollout.task_app.apps import HELLO, KEY, App, completions, lines, one_turn, train
 from tests.tiny import checkpoint
 
 MODES = ("rl", "eval")

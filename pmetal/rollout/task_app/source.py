@@ -13,12 +13,13 @@ from pmetal.engine.sequence import Request
 from pmetal.errors import InputError, RunError
 from pmetal.models.chat import Chat
 from pmetal.records import Completion, Draw, Group, Problem, Prompt, Turn
-from pmetal.server.addresses import app_url, choose_callback, http_url
+from pmetal.rollout.task_app.addresses import app_url, choose_callback
+from pmetal.rollout.task_app.client import AppClient
+from pmetal.rollout.task_app.episode_runner import EpisodeResult, EpisodeRunner, Mode
+from pmetal.server.addresses import http_url
 from pmetal.server.completer import Complete, Emit, MessageCompleter, Reply
 from pmetal.server.http_thread import HTTPThread, bind
 from pmetal.server.schema import ChatRequest
-from pmetal.tasks.arena import Arena, Mode, Outcome
-from pmetal.tasks.client import AppClient
 
 _SEEDS_THAT_PROVE_A_FAULT = 4
 _REMEDY = "See the app's own log, and check --task-env, the seeds and the callback address."
@@ -56,14 +57,14 @@ class TaskApp:
         self._http.start(self._http.resources.enter_async_context(self._client)).result()
 
     def listen(self, chat: Chat) -> None:
-        self._arena = Arena(self._settings, chat, self._client, self._callback_url)
-        self._http.serve(self._arena.app, self._listener)
+        self._runner = EpisodeRunner(self._settings, chat, self._client, self._callback_url)
+        self._http.serve(self._runner.app, self._listener)
 
     def play(
         self, seed: int, mode: Mode, complete: Complete, keys: Sequence[tuple[int, ...]]
-    ) -> Future[list[Outcome]]:
-        async def play_all() -> list[Outcome]:
-            return await asyncio.gather(*(self._arena.play(seed, mode, complete, k) for k in keys))
+    ) -> Future[list[EpisodeResult]]:
+        async def play_all() -> list[EpisodeResult]:
+            return await asyncio.gather(*(self._runner.play(seed, mode, complete, k) for k in keys))
 
         return self._http.start(play_all())
 
@@ -95,7 +96,7 @@ class TaskSource:
         self._seeds, self._app, self._chat, self._relay = seeds, app, chat, async_engine
         self._mode, self._size, self._key = mode, group_size, key
         self._complete_message = MessageCompleter(chat, async_engine).complete
-        self._open: dict[Draw, tuple[int, Future[list[Outcome]]]] = {}
+        self._open: dict[Draw, tuple[int, Future[list[EpisodeResult]]]] = {}
         self._has_worked = False
         self._failed: dict[int, str | None] = {}  # by seed, until an episode has worked
 
@@ -117,7 +118,9 @@ class TaskSource:
             )
         return groups
 
-    def _group(self, draw: Draw, policy_version: int, playing: Future[list[Outcome]]) -> Group:
+    def _group(
+        self, draw: Draw, policy_version: int, playing: Future[list[EpisodeResult]]
+    ) -> Group:
         outcomes, problem = playing.result(), self.problems[draw.index]
         self._has_worked |= any(outcome.failure is None for outcome in outcomes)
         if not self._has_worked:
@@ -128,7 +131,7 @@ class TaskSource:
         problem = replace(problem, prompt=messages or "")  # for the user's own rewards
         return Group(problem, prompt, completions, draw, policy_version)
 
-    def _completion(self, outcome: Outcome) -> Completion:
+    def _completion(self, outcome: EpisodeResult) -> Completion:
         if outcome.failure:
             return Completion((), "", task_failure=outcome.failure)
         episode = outcome.episode

@@ -7,9 +7,9 @@ import pytest
 from aiohttp import web
 
 from pmetal.engine.engine import Engine
+from pmetal.rollout.task_app import client
 from pmetal.server.http_thread import bind
-from pmetal.tasks import client
-from tests.tasks.apps import HELLO, KEY, App, completions, lines, one_turn, train
+from tests.rollout.task_app.apps import HELLO, KEY, App, completions, lines, one_turn, train
 from tests.training import runs
 
 

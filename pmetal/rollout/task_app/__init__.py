@@ -1,0 +1,1 @@
+"""Task apps: HTTP environments that own the problems and give the reward."""
