@@ -20,11 +20,12 @@ import click
 import mlx.core as mx
 import numpy as np
 
+from pmetal.distributed.world import World
 from pmetal.records import Completion, Group, Problem, Prompt, Score, ScoredGroup, Turn
 from pmetal.rollout.collector import encode
 from pmetal.training.loop import Loop
-from pmetal.training.ranks import Ranks
-from tests.training import on_ranks, runs
+from tests.distributed import on_ranks
+from tests.training import runs
 
 TINY_STEPS = 4
 # Qwen3-0.6B: 28 blocks, and each linear layer's inputs and outputs.
@@ -66,7 +67,7 @@ def main(step_seconds: float, as_rank: bool) -> None:
 
 
 def _measure() -> None:
-    ranks, measured, per_step, loop = Ranks(), {}, [], Loop.run
+    world, measured, per_step, loop = World(), {}, [], Loop.run
 
     def counted_loop(self: Loop, total_steps: int) -> None:
         with _counting() as counts:
@@ -84,12 +85,12 @@ def _measure() -> None:
         for layer, (inputs, outputs) in LAYERS.items()
         for half, shape in {"a": (inputs, LORA_RANK), "b": (LORA_RANK, outputs)}.items()
     }
-    groups = [encode(_group(n)) for n in range(GROUPS) if ranks.owns(n)]
+    groups = [encode(_group(n)) for n in range(GROUPS) if world.owns(n)]
     with _counting() as measured["Qwen3-0.6B's shapes"]:
-        ranks.gather(groups)
-        total = ranks.sum(gradients)
-    assert all(mx.all(tensor == ranks.size) for tensor in total.values())
-    if ranks.rank == 0:
+        world.gather(groups)
+        total = world.sum(gradients)
+    assert all(mx.all(tensor == world.size) for tensor in total.values())
+    if world.rank == 0:
         print(json.dumps(measured))
 
 

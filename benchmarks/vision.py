@@ -14,6 +14,7 @@ import click
 
 import pmetal  # noqa: F401  (loads BLAS, which has to come before MLX)
 from pmetal.config.commands import GrpoSettings
+from pmetal.distributed.world import World
 from pmetal.engine.engine import Engine
 from pmetal.engine.model_runner import ModelRunner
 from pmetal.engine.scheduler import Budget
@@ -25,7 +26,6 @@ from pmetal.ops import device, dispatch
 from pmetal.records import Completion, Group, Problem
 from pmetal.training.optimiser import Optimiser, OptimiserState
 from pmetal.training.preflight import ModelFiles
-from pmetal.training.ranks import Ranks
 from pmetal.training.update import Updater
 
 PICTURE = Path(__file__).parents[1] / "datasets" / "charts" / "00.png"
@@ -67,7 +67,7 @@ def step(files: ModelFiles, policy, copies: int) -> Step:
     groups = [Group(problems[n], prompts[n], completions[share]) for n, share in enumerate(shares)]
     batches = minibatches(groups, [gains[share] for share in shares], settings.objective, limit)
     with policy.with_weights(policy.weights):
-        metrics = Updater(policy, optimiser, settings.objective, Ranks()).step(batches, 1)
+        metrics = Updater(policy, optimiser, settings.objective, World()).step(batches, 1)
     seconds = time.perf_counter() - began
     return Step(seconds, len(encoded), metrics["update/positions"], [row.ids for row in rows])
 

@@ -17,11 +17,11 @@ def eval(settings: EvalSettings, as_json: bool) -> None:
     The model and prompt settings of a run's adapter default to those in the run's config.toml.
     """
     with contextlib.redirect_stdout(sys.stderr):  # libraries print, and stdout is the result's
+        from pmetal.distributed.world import World
         from pmetal.training.assessment import assess
-        from pmetal.training.ranks import Ranks
 
         result = assess(settings)
-    if Ranks().rank > 0:
+    if World().rank > 0:
         return
     if as_json:
         print_json(result)

@@ -15,7 +15,7 @@ from pmetal.training.stopping import Stopper
 
 def run_and_print(settings: GrpoSettings | TrainSettings, as_json: bool) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # libraries print, and stdout is the result's
-        from pmetal.training.link import connect
+        from pmetal.distributed.heartbeat import connect
 
         connect()  # before the slow imports: MLX gives up on a rank that is 15 s late
         with Stopper() as stopper:  # importing takes seconds, and a signal should end as any other

@@ -9,10 +9,10 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from pmetal.distributed.world import World
 from pmetal.records import Draw, Group, Problem, ScoredGroup
 from pmetal.rewards.scorer import Scorer
 from pmetal.rollout.source import GroupSource
-from pmetal.training.ranks import Ranks
 
 _SCORED = TypeAdapter(ScoredGroup)
 
@@ -28,8 +28,8 @@ class PendingGroup:
 
 
 class Collector:
-    def __init__(self, source: GroupSource, scorer: Scorer, ranks: Ranks, total_steps: int) -> None:
-        self.source, self.ranks = source, ranks
+    def __init__(self, source: GroupSource, scorer: Scorer, world: World, total_steps: int) -> None:
+        self.source, self.world = source, world
         self.rollout_s = self.wait_s = 0.0
         self._scorer, self._total_steps = scorer, total_steps
         self._sampling: dict[Draw, PendingGroup] = {}
@@ -38,7 +38,7 @@ class Collector:
         pendings = [PendingGroup(draw, step) for draw in draws]
         began = time.perf_counter()
         for pending in pendings:
-            if self.ranks.owns(pending.draw.number):
+            if self.world.owns(pending.draw.number):
                 self._sampling[pending.draw] = pending
                 self.source.start(pending.draw, policy_version)
         self.rollout_s += time.perf_counter() - began
@@ -59,8 +59,8 @@ class Collector:
         began = time.perf_counter()
         if awaited := {t.draw: t for t in pendings if t.scored is None}:
             groups = [pending.scoring.result() for pending in awaited.values() if pending.scoring]
-            if self.ranks.size > 1:
-                shares = self.ranks.gather([encode(scored) for scored in groups])
+            if self.world.size > 1:
+                shares = self.world.gather([encode(scored) for scored in groups])
                 groups = [self._decode(plain) for share in shares for plain in share]
             for scored in groups:
                 awaited[scored.group.draw].scored = scored
@@ -73,7 +73,7 @@ class Collector:
         pending = PendingGroup(scored.group.draw, step)
         if not any(score.failures for score in scored.scores):
             pending.scored = scored
-        elif self.ranks.owns(pending.draw.number):
+        elif self.world.owns(pending.draw.number):
             pending.scoring = self._scorer.submit(scored.group, step, self._total_steps)
         return pending
 

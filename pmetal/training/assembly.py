@@ -11,12 +11,13 @@ import tomli_w
 from pmetal import __version__
 from pmetal.config.folders import CONFIG_FILE
 from pmetal.config.resolve import to_plain
+from pmetal.distributed import consistency
 from pmetal.files import write_atomically
 from pmetal.models.adapter_import import read_adapter
 from pmetal.models.policy import Policy
 from pmetal.ops import dispatch
 from pmetal.reporting.reporter import Reporter, RunFacts
-from pmetal.training import agreement, resuming
+from pmetal.training import resuming
 from pmetal.training.checkpoint import Checkpoint
 from pmetal.training.folder import clear, sweep
 from pmetal.training.job import Job
@@ -31,23 +32,23 @@ from pmetal.training.weights import make_trainable, write_result
 def assemble(
     job: Job, checkpoint: Checkpoint | None, stopper: Stopper, stack: contextlib.ExitStack
 ) -> Loop:
-    settings, course, plan, ranks = job.settings, job.course, job.plan, job.ranks
+    settings, course, plan, world = job.settings, job.course, job.plan, job.world
     with stopper.interruptible():
         model = course.model.fingerprint()
         if checkpoint:
             resuming.check_content(checkpoint, "model", model)
-        agreement.check_same(ranks, {"the model's files": model})
+        consistency.check_same(world, {"the model's files": model})
 
         policy = _load_policy(job, checkpoint)
         start = policy.reference if policy.lora_scale else None
         optimiser = Optimiser(_first_state(policy, checkpoint), settings, job.total_steps)
-        teacher, evaluator = course.begin(policy, plan, ranks, job.total_steps)
+        teacher, evaluator = course.begin(policy, plan, world, job.total_steps)
         if checkpoint:
             teacher.restore(checkpoint.state["teacher"])
-        held_out = agreement.digest_of_rows(evaluator.source.problems) if evaluator else None
-        if ranks.size > 1:
-            adapter = start and agreement.digest_of_tensors(start)
-            agreement.check_same(ranks, {"--eval-dataset": held_out, "--adapter": adapter})
+        held_out = consistency.digest_of_rows(evaluator.source.problems) if evaluator else None
+        if world.size > 1:
+            adapter = start and consistency.digest_of_tensors(start)
+            consistency.check_same(world, {"--eval-dataset": held_out, "--adapter": adapter})
 
     config = to_plain(course.model.settings)
     constants = {
@@ -57,7 +58,7 @@ def assemble(
         "held_out": held_out,
         "settings": config,
         "lora_scale": policy.lora_scale,
-        "budget_bytes": ranks.gather(plan.budget_bytes),
+        "budget_bytes": world.gather(plan.budget_bytes),
     }
     progress = resuming.saved_progress(checkpoint, held_out) if checkpoint else Progress()
     desk = None
@@ -67,7 +68,7 @@ def assemble(
         writer = functools.partial(write_result, policy, config["model"], course.model.folder)
         desk = Desk(job.folder, reporter, writer, constants, start)
     updater = Updater(
-        *(policy, optimiser, course.algorithm, ranks),
+        *(policy, optimiser, course.algorithm, world),
         temperature=course.temperature,
         pass_tokens=plan.pass_tokens,
         recompute=plan.recompute,

@@ -12,6 +12,7 @@ from typing import Any
 from pmetal.config.commands import EvalSettings
 from pmetal.config.sections import RewardSettings
 from pmetal.data.dataset import Dataset, load_dataset
+from pmetal.distributed.world import World
 from pmetal.engine.build import build_engine, check_draft_model
 from pmetal.engine.scheduler import Budget
 from pmetal.errors import InputError, RunError
@@ -26,7 +27,6 @@ from pmetal.training.estimates import LEVEL, interval, paired_p_value, pass_at
 from pmetal.training.evaluation import try_all
 from pmetal.training.plan import Work, plan_memory
 from pmetal.training.preflight import ModelFiles, likely_longest, prompt_size, usable_rows
-from pmetal.training.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -128,7 +128,7 @@ class _CountedSource(DatasetSource):
 def _try_each_side(
     settings: EvalSettings, model: ModelFiles, dataset: Dataset, scorer: Scorer, samples: int
 ) -> Iterator[tuple[str, list[Outcome]]]:
-    problems, chat, ranks = dataset.problems, model.chat, Ranks()
+    problems, chat, world = dataset.problems, model.chat, World()
     if settings.adapter:
         read_adapter(settings.adapter)  # to refuse a bad one before the weights are fetched
     longest = max(chat.lengths(likely_longest(problems, prompt_size)))
@@ -147,10 +147,10 @@ def _try_each_side(
     source = _CountedSource(
         problems, chat, engine, settings, samples, key_of(settings.seed, "eval")
     )
-    own = sum(map(ranks.owns, range(len(problems))))
+    own = sum(map(world.owns, range(len(problems))))
     for side, weights in sides.items():
         with weights, counting(side, own, "problems") as source.count:
-            outcomes = [Outcome.of(scored, scorer) for scored in try_all(source, scorer, ranks)]
+            outcomes = [Outcome.of(scored, scorer) for scored in try_all(source, scorer, world)]
         yield side, outcomes
 
 

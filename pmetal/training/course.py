@@ -8,6 +8,7 @@ from typing import Protocol
 from pmetal.config.commands import GrpoSettings, TrainSettings
 from pmetal.config.sections import EngineSettings
 from pmetal.data.dataset import Dataset, load_dataset
+from pmetal.distributed.world import World
 from pmetal.engine.build import build_engine, check_draft_model
 from pmetal.models.policy import Policy
 from pmetal.objective.presets import Algorithm
@@ -29,7 +30,6 @@ from pmetal.training.preflight import (
     spread,
     usable_rows,
 )
-from pmetal.training.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Course(Protocol):
         """For `--dry-run`: the first prompt, and the lengths of some."""
 
     def begin(
-        self, policy: Policy, plan: Plan, ranks: Ranks, total_steps: int
+        self, policy: Policy, plan: Plan, world: World, total_steps: int
     ) -> tuple[Teacher, Evaluator | None]: ...
 
 
@@ -76,16 +76,16 @@ class Reinforcement:
         return _preview(self.model, self.dataset)
 
     def begin(
-        self, policy: Policy, plan: Plan, ranks: Ranks, total_steps: int
+        self, policy: Policy, plan: Plan, world: World, total_steps: int
     ) -> tuple[Teacher, Evaluator | None]:
         settings, chat = self._settings, self.model.chat
         engine = build_engine(policy, chat, settings, settings, plan.rollout)
         sample = functools.partial(DatasetSource, chat=chat, engine=engine, settings=settings)
         key = key_of(settings.seed, "train")
         source = sample(self.dataset.problems, group_size=settings.num_generations, key=key)
-        teacher = experience_of(source, self._scorer, settings, ranks, total_steps)
+        teacher = experience_of(source, self._scorer, settings, world, total_steps)
         held_out = self._held_out
-        return teacher, held_out.evaluator(sample, ranks, total_steps) if held_out else None
+        return teacher, held_out.evaluator(sample, world, total_steps) if held_out else None
 
 
 class Imitation:
@@ -115,7 +115,7 @@ class Imitation:
         return _preview(self.model, self.dataset)
 
     def begin(
-        self, policy: Policy, plan: Plan, ranks: Ranks, total_steps: int
+        self, policy: Policy, plan: Plan, world: World, total_steps: int
     ) -> tuple[Teacher, Evaluator | None]:
         settings, chat = self._settings, self.model.chat
         teacher = Demonstrations(
@@ -125,7 +125,7 @@ class Imitation:
             return teacher, None
         engine = build_engine(policy, chat, settings, EngineSettings(), plan.rollout)
         sample = functools.partial(DatasetSource, chat=chat, engine=engine, settings=settings)
-        return teacher, self._held_out.evaluator(sample, ranks, total_steps)
+        return teacher, self._held_out.evaluator(sample, world, total_steps)
 
 
 def scorer_for(settings: GrpoSettings, has_gold: bool) -> Scorer:
@@ -141,9 +141,9 @@ def scorer_for(settings: GrpoSettings, has_gold: bool) -> Scorer:
 
 
 def experience_of(
-    source: GroupSource, scorer: Scorer, settings: GrpoSettings, ranks: Ranks, total_steps: int
+    source: GroupSource, scorer: Scorer, settings: GrpoSettings, world: World, total_steps: int
 ) -> Experience:
-    collector = Collector(source, scorer, ranks, total_steps)
+    collector = Collector(source, scorer, world, total_steps)
     prompts = settings.prompts_per_step
     return Experience(collector, settings.objective, prompts, settings.lag, settings.seed)
 

@@ -40,15 +40,15 @@ def summary_of(job: Job, journal: Journal, stopper: Stopper) -> Summary:
 def conclude(job: Job, journal: Journal, stopper: Stopper, cause: BaseException | None) -> Summary:
     """`cause` is what ended the loop early."""
     stopped = stopper.reason if isinstance(cause, StopRequested) else None
-    failure = job.ranks.fail(cause) if cause and (not stopped or job.ranks.is_lost()) else None
+    failure = job.world.fail(cause) if cause and (not stopped or job.world.is_lost()) else None
     try:
         journal.finish()
         if not failure:
-            job.ranks.gather(None)  # no rank ends well unless the first has saved
+            job.world.gather(None)  # no rank ends well unless the first has saved
     except PmetalError as error:
         if failure and job.folder and journal.saved.step < journal.step:
             logger.warning("Step %d could not be saved. %s", journal.step, error)
-        failure = failure or job.ranks.fail(error)
+        failure = failure or job.world.fail(error)
 
     summary = summary_of(job, journal, stopper)
     if failure:
@@ -105,7 +105,7 @@ def _advice(job: Job, saved_step: int) -> str:
     if job.folder is None:
         return ""
     saved = f"Step {saved_step} is saved." if saved_step else "No step is saved yet."
-    if job.ranks.size > 1:  # the others have no `config.toml` to read
+    if job.world.size > 1:  # the others have no `config.toml` to read
         flags = shlex.join(["--resume", "-o", str(job.folder)])
         return f"{saved} To go on, launch the same command with {flags}"
     command = shlex.join(["pmetal", job.settings.command, "--resume", "-o", str(job.folder)])

@@ -3,21 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pmetal.distributed.world import World
 from pmetal.records import Draw, Metrics, ScoredGroup
 from pmetal.rewards.scorer import Scorer
 from pmetal.rollout.collector import Collector
 from pmetal.rollout.metrics import mean
 from pmetal.rollout.source import GroupSource
-from pmetal.training.ranks import Ranks
 
 _AT_ONCE = 256  # problems that are rendered and waiting
 
 
 def try_all(
-    source: GroupSource, scorer: Scorer, ranks: Ranks, step: int = 0, total_steps: int = 1
+    source: GroupSource, scorer: Scorer, world: World, step: int = 0, total_steps: int = 1
 ) -> Iterator[ScoredGroup]:
     """One group for each problem, in order. Each call has the same noise, so results pair up."""
-    collector = Collector(source, scorer, ranks, total_steps)
+    collector = Collector(source, scorer, world, total_steps)
     source.engine.restart()
     for first in range(0, len(source.problems), _AT_ONCE):
         numbers = range(first, min(first + _AT_ONCE, len(source.problems)))
@@ -29,7 +29,7 @@ class Evaluator:
     source: GroupSource
     scorer: Scorer
     grader: Scorer | None  # for `accuracy`, where that is not among the run's rewards
-    ranks: Ranks
+    world: World
     every: int | None
     total_steps: int
 
@@ -38,7 +38,7 @@ class Evaluator:
 
     def measure(self, step: int) -> Metrics:
         groups = graded = list(
-            try_all(self.source, self.scorer, self.ranks, step, self.total_steps)
+            try_all(self.source, self.scorer, self.world, step, self.total_steps)
         )
         if self.grader:
             grading = [self.grader.submit(one.group, step, self.total_steps) for one in groups]

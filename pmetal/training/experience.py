@@ -98,7 +98,7 @@ class Experience:
             return collector.collect(tickets), 1
         rounds, queue, sampled = dict.fromkeys(tickets, 1), deque(tickets), []
         while queue:
-            turn = [queue.popleft() for _ in range(min(len(queue), collector.ranks.size))]
+            turn = [queue.popleft() for _ in range(min(len(queue), collector.world.size))]
             for ticket, scored in zip(turn, collector.collect(turn), strict=True):
                 sampled.append(scored)
                 if not is_informative(scored) and rounds[ticket] < MOST_ROUNDS:

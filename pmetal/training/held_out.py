@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pmetal.config.commands import TrainingSettings
 from pmetal.config.sections import RewardSettings
 from pmetal.data.dataset import Dataset, load_dataset
+from pmetal.distributed.world import World
 from pmetal.errors import InputError
 from pmetal.ops.noise import key_of
 from pmetal.records import Problem
@@ -14,7 +15,6 @@ from pmetal.rewards.scorer import Scorer, choose_rewards
 from pmetal.rollout.source import DatasetSource
 from pmetal.training.evaluation import Evaluator
 from pmetal.training.preflight import ModelFiles, usable_rows, warn_of_overlap
-from pmetal.training.ranks import Ranks
 
 
 class HeldOut:
@@ -50,11 +50,11 @@ class HeldOut:
         return cls(settings, dataset, judge, grader if scorer else None)
 
     def evaluator(
-        self, sample: "functools.partial[DatasetSource]", ranks: Ranks, total_steps: int
+        self, sample: "functools.partial[DatasetSource]", world: World, total_steps: int
     ) -> Evaluator:
         source = sample(self.problems, group_size=1, key=key_of(self._settings.seed, "eval"))
         every = self._settings.eval_every
-        return Evaluator(source, self._scorer, self._grader, ranks, every, total_steps)
+        return Evaluator(source, self._scorer, self._grader, world, every, total_steps)
 
 
 def has_gold(problems: Sequence[Problem]) -> bool:

@@ -10,17 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from pmetal.config.commands import GrpoSettings, TrainingSettings, TrainSettings
+from pmetal.distributed import consistency
+from pmetal.distributed.world import World
 from pmetal.errors import InputError
 from pmetal.models.adapter import write_adapter
 from pmetal.models.adapter_import import read_adapter
 from pmetal.ops import device, dispatch
 from pmetal.reporting.reporter import check_metrics_path, check_trackers
 from pmetal.server import require_http
-from pmetal.training import agreement, resuming
+from pmetal.training import resuming
 from pmetal.training.checkpoint import Checkpoint
 from pmetal.training.course import Course, Imitation, Reinforcement
 from pmetal.training.plan import Plan, plan_memory
-from pmetal.training.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ Summary = dict[str, Any]
 @dataclass(frozen=True)
 class Job:
     settings: TrainingSettings
-    ranks: Ranks
+    world: World
     folder: Path | None  # only the first rank has one
     course: Course
     plan: Plan
@@ -50,7 +51,7 @@ class Job:
             "skipped_rows": dataset.skipped,
             "output": str(self.folder) if self.folder else None,
             "device": device.name(),
-            "ranks": self.ranks.size,
+            "ranks": self.world.size,
             "memory_plan": self.plan.facts(),
         }
 
@@ -72,36 +73,36 @@ class Job:
 
 def prepare(
     settings: GrpoSettings | TrainSettings,
-    ranks: Ranks,
+    world: World,
     folder: Path | None,
     stack: contextlib.ExitStack,
 ) -> tuple[Job, Checkpoint | None]:
     """The preflight, cheapest checks first. `stack` closes the rewards' workers."""
-    agreement.check_same_settings(ranks, settings)
+    consistency.check_same_settings(world, settings)
     if folder:
         check_trackers(settings)
         check_metrics_path(settings)
     if settings.require_fused_logp:
         dispatch.require_fused_logp()
-    checkpoint = resuming.find_checkpoint(folder, ranks) if settings.resume else None
+    checkpoint = resuming.find_checkpoint(folder, world) if settings.resume else None
     if settings.adapter and not checkpoint:
         read_adapter(settings.adapter)  # to refuse a bad one now
-    course = _choose_course(settings, ranks, stack)
+    course = _choose_course(settings, world, stack)
     if checkpoint:
         resuming.check_settings(checkpoint, settings.command, course.model.settings)
         resuming.check_content(checkpoint, "dataset", course.dataset.fingerprint)
-        plan = _resumed_plan(settings, course, ranks, checkpoint)
+        plan = _resumed_plan(settings, course, world, checkpoint)
     else:
         plan = plan_memory(course.model.folder, settings, course.work)
-    agreement.check_same(ranks, {"the dataset's content": course.dataset.fingerprint})
-    job = Job(settings, ranks, folder, course, plan)
+    consistency.check_same(world, {"the dataset's content": course.dataset.fingerprint})
+    job = Job(settings, world, folder, course, plan)
     if checkpoint and checkpoint.step >= job.total_steps:
         logger.info("The run has taken its steps. For more, add --max-steps with a larger number.")
     return job, checkpoint
 
 
 def _choose_course(
-    settings: GrpoSettings | TrainSettings, ranks: Ranks, stack: contextlib.ExitStack
+    settings: GrpoSettings | TrainSettings, world: World, stack: contextlib.ExitStack
 ) -> Course:
     if isinstance(settings, TrainSettings):
         return Imitation(settings, stack)
@@ -110,11 +111,11 @@ def _choose_course(
     require_http("--task-url")
     from pmetal.training.task_course import TaskCourse
 
-    return TaskCourse(settings, ranks, stack)
+    return TaskCourse(settings, world, stack)
 
 
 def _resumed_plan(
-    settings: TrainingSettings, course: Course, ranks: Ranks, checkpoint: Checkpoint
+    settings: TrainingSettings, course: Course, world: World, checkpoint: Checkpoint
 ) -> Plan:
     """The checkpoint's, if it fits: a default budget follows free memory, and plans round apart."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -123,9 +124,9 @@ def _resumed_plan(
             settings = settings.model_copy(update={"adapter": Path(scratch)})
         plan = plan_memory(course.model.folder, settings, course.work)
         budgets = checkpoint.state["budget_bytes"]
-        if settings.max_memory or len(budgets) != ranks.size:
+        if settings.max_memory or len(budgets) != world.size:
             return plan
-        as_before = settings.model_copy(update={"max_memory": (budgets[ranks.rank] + 0.5) / 1e9})
+        as_before = settings.model_copy(update={"max_memory": (budgets[world.rank] + 0.5) / 1e9})
         with contextlib.suppress(InputError):  # the settings have outgrown that budget
             earlier = plan_memory(course.model.folder, as_before, course.work)
             if earlier.peak_bytes <= plan.budget_bytes:

@@ -50,6 +50,6 @@ class Loop:
         self.journal.checkpoint_if_due()
 
     def _stop_together(self) -> None:
-        if reasons := [r for r in self.updater.ranks.gather(self.stopper.poll()) if r]:
+        if reasons := [r for r in self.updater.world.gather(self.stopper.poll()) if r]:
             self.stopper.reason = reasons[0]
             raise StopRequested

@@ -9,13 +9,13 @@ import mlx.core as mx
 from pmetal.config.commands import InputSettings
 from pmetal.config.resolve import to_plain
 from pmetal.config.sections import flag
+from pmetal.distributed.world import World
 from pmetal.errors import InputError
 from pmetal.models.adapter import Adapter
 from pmetal.training.checkpoint import Checkpoint, load_checkpoint
 from pmetal.training.folder import RESULT_FILES
 from pmetal.training.journal import Progress
 from pmetal.training.optimiser import OptimiserState
-from pmetal.training.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -25,15 +25,15 @@ _FIXED = {"train_mode", "lora_r", "lora_alpha", "lora_targets", "seed", "vlm", "
 _UNREMARKABLE = {"model", "dataset", "adapter", "max_steps", "epochs", "checkpoint_every"}
 
 
-def find_checkpoint(folder: Path | None, ranks: Ranks) -> Checkpoint | None:
+def find_checkpoint(folder: Path | None, world: World) -> Checkpoint | None:
     """The first rank's, on every rank."""
     found = _newest_whole(folder) if folder else None
-    if ranks.size == 1:
+    if world.size == 1:
         return found
-    if not (head := ranks.gather(found and [found.step, found.state, [*found.tensors]])[0]):
+    if not (head := world.gather(found and [found.step, found.state, [*found.tensors]])[0]):
         return None
     step, state, files = head
-    tensors = {name: ranks.send_out(found.tensors[name] if found else {}) for name in files}
+    tensors = {name: world.broadcast(found.tensors[name] if found else {}) for name in files}
     return Checkpoint(step, state, tensors)
 
 

@@ -4,31 +4,31 @@ import contextlib
 import logging
 
 from pmetal.config.commands import GrpoSettings, TrainSettings
+from pmetal.distributed.world import World
 from pmetal.training import ending
 from pmetal.training.assembly import assemble
 from pmetal.training.folder import claim
 from pmetal.training.job import Summary, prepare
-from pmetal.training.ranks import Ranks
 from pmetal.training.stopping import Stopper, StopRequested, awake
 
 
 def run(settings: GrpoSettings | TrainSettings) -> Summary:
-    ranks, folder = Ranks(), None
+    world, folder = World(), None
     with contextlib.ExitStack() as stack:
-        stopper = stack.enter_context(Stopper(settings.timeout, ranks.size == 1, ranks.is_lost))
+        stopper = stack.enter_context(Stopper(settings.timeout, world.size == 1, world.is_lost))
         stack.enter_context(awake())
-        if ranks.rank:
+        if world.rank:
             _leave_notices_to_the_first_rank(stack)
         try:
-            folder = None if ranks.rank else stack.enter_context(claim(settings))
+            folder = None if world.rank else stack.enter_context(claim(settings))
             with stopper.interruptible():
-                job, checkpoint = prepare(settings, ranks, folder, stack)
+                job, checkpoint = prepare(settings, world, folder, stack)
                 if settings.dry_run:
                     return job.preview()
             loop = assemble(job, checkpoint, stopper, stack)
             del checkpoint  # or its tensors would stay in memory beside their successors
         except (StopRequested, Exception) as error:
-            failure = ranks.fail(error)
+            failure = world.fail(error)
             if isinstance(failure, StopRequested):
                 return ending.stopped_early(settings, folder, stopper)
             raise failure from failure.__cause__

@@ -5,6 +5,7 @@ import logging
 
 from pmetal.config.commands import GrpoSettings
 from pmetal.data.dataset import Dataset
+from pmetal.distributed.world import World
 from pmetal.engine.async_engine import AsyncEngine
 from pmetal.engine.build import build_engine, check_draft_model
 from pmetal.models.policy import Policy
@@ -15,17 +16,16 @@ from pmetal.training.evaluation import Evaluator
 from pmetal.training.lesson import Teacher
 from pmetal.training.plan import Plan, Work
 from pmetal.training.preflight import ModelFiles
-from pmetal.training.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
 
 class TaskCourse:
-    def __init__(self, settings: GrpoSettings, ranks: Ranks, stack: contextlib.ExitStack) -> None:
+    def __init__(self, settings: GrpoSettings, world: World, stack: contextlib.ExitStack) -> None:
         self.method, self.algorithm = settings.algorithm, settings.objective
         self.temperature = settings.temperature
         self._settings = settings
-        self._app = TaskApp(settings, ranks.rank, ranks.size, stack)
+        self._app = TaskApp(settings, world.rank, world.size, stack)
         seeds = settings.training_seeds
         which = f"Seeds {seeds.start} to {seeds.stop - 1} of {settings.task_env or 'the app'}"
         # The address is no part of the fingerprint: an app may have moved before a resume.
@@ -48,7 +48,7 @@ class TaskCourse:
         return prompt.text, [len(prompt.ids)]
 
     def begin(
-        self, policy: Policy, plan: Plan, ranks: Ranks, total_steps: int
+        self, policy: Policy, plan: Plan, world: World, total_steps: int
     ) -> tuple[Teacher, Evaluator | None]:
         settings, chat = self._settings, self.model.chat
         shared = (
@@ -58,10 +58,10 @@ class TaskCourse:
         )
         size, key = settings.num_generations, key_of(settings.seed, "train")
         source = TaskSource(settings.training_seeds, "rl", *shared, size, key)
-        teacher = experience_of(source, self._scorer, settings, ranks, total_steps)
+        teacher = experience_of(source, self._scorer, settings, world, total_steps)
         if not (settings.eval_every or settings.task_eval_seeds):
             return teacher, None
         key = key_of(settings.seed, "eval")
         held_out = TaskSource(settings.held_out_seeds, "eval", *shared, 1, key)
         every = settings.eval_every
-        return teacher, Evaluator(held_out, self._scorer, None, ranks, every, total_steps)
+        return teacher, Evaluator(held_out, self._scorer, None, world, every, total_steps)

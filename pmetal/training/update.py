@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
+from pmetal.distributed.world import World
 from pmetal.models.head import LOGIT_ROWS
 from pmetal.models.pack import Pack
 from pmetal.models.policy import Policy
@@ -19,7 +20,6 @@ from pmetal.records import Metrics
 from pmetal.rollout.metrics import mean
 from pmetal.training.microbatch import microbatches, turns_by_group
 from pmetal.training.optimiser import Optimiser
-from pmetal.training.ranks import Ranks
 
 Sums = defaultdict[str, float]
 _TOKEN_MEANS = ("kl", "entropy", "clip_ratio/region_mean", "sampling/logp_diff_mean")
@@ -40,7 +40,7 @@ class Updater:
     policy: Policy
     optimiser: Optimiser
     algorithm: Algorithm
-    ranks: Ranks
+    world: World
     temperature: float = 1.0
     pass_tokens: int = 2**30
     recompute: bool = False
@@ -66,7 +66,7 @@ class Updater:
                 self.policy.set_weights(self.optimiser.state.weights)
 
         totals: Sums = defaultdict(float)
-        for name, value in (item for share in self.ranks.gather(sums) for item in share.items()):
+        for name, value in (item for share in self.world.gather(sums) for item in share.items()):
             totals[name] += value
         return {
             "learning_rate": self.optimiser.rate(step),
@@ -83,7 +83,7 @@ class Updater:
         """This rank's share. Without KL, a completion with no advantage has no gradient."""
         active = [sample for sample in batch if sample.advantage or self.algorithm.beta]
         passes = []
-        for samples in microbatches(self.ranks.share(active), self.pass_tokens):
+        for samples in microbatches(self.world.share(active), self.pass_tokens):
             sampled = [x for s in samples for turn in s.completion.turns for x in turn.logprobs]
             baselines = Baselines(sampler=mx.array(sampled, mx.float32) if sampled else None)
             pack = Pack(turns_by_group(samples))
@@ -104,7 +104,7 @@ class Updater:
             sums["tokens"] += len(one.pack.order)
             sums["positions"] += len(one.pack.ids)
         self.policy.set_weights(weights)  # tracing has left its own arrays in the model
-        return self.ranks.sum(total)
+        return self.world.sum(total)
 
     def _loss(self, weights: Tensors, one: Pass) -> tuple[mx.array, dict[str, mx.array]]:
         self.policy.set_weights(weights)

@@ -9,12 +9,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from pmetal.config.sections import ModelSettings, WeightSettings
+from pmetal.distributed.world import World
 from pmetal.models.loading import load_policy
 from pmetal.objective.advantages import advantages
 from pmetal.objective.batch import minibatches
 from pmetal.objective.presets import PRESETS
 from pmetal.training.optimiser import Optimiser, OptimiserState
-from pmetal.training.ranks import Ranks
 from pmetal.training.update import Updater
 from tests import tiny
 from tests.objective.steps import group, in_groups
@@ -67,7 +67,7 @@ def errors(folder, preset, normaliser_factor=1, **plan):
         for batch in minibatches(groups, scored, algorithm, cases.MAX_TOKENS)
     ]
     optimiser = RecordingOptimiser(start)
-    updater = Updater(policy, optimiser, algorithm, Ranks(), cases.TRAINING["temperature"], **plan)
+    updater = Updater(policy, optimiser, algorithm, World(), cases.TRAINING["temperature"], **plan)
     assert updater.step(batches, 1)["grad_norm"] > cases.TRAINING["max_grad_norm"]
 
     def error(ours, theirs):

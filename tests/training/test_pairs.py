@@ -6,10 +6,10 @@ import json
 import pytest
 
 from tests import tiny_vision
+from tests.distributed.on_ranks import finish, outcome, take_runs
 from tests.engine.eager import draft_every_guess
 from tests.rewards.model.classifiers import RECORDED, write_classifier
 from tests.training import runs
-from tests.training.on_ranks import finish, outcome, take_runs
 
 pytestmark = pytest.mark.slow
 

@@ -5,12 +5,12 @@ import mlx.core as mx
 import pytest
 
 from pmetal.config.sections import WeightSettings
+from pmetal.distributed.world import World
 from pmetal.errors import RunError
 from pmetal.objective.batch import minibatches
 from pmetal.objective.presets import PRESETS, Algorithm
 from pmetal.records import Turn
 from pmetal.training.optimiser import Optimiser, OptimiserState
-from pmetal.training.ranks import Ranks
 from pmetal.training.update import Updater
 from tests.emulator import as_gpu
 from tests.naive import group_of, naive_logprobs, random_ids, relative_error, tiny_policy
@@ -28,7 +28,7 @@ GRPO = Algorithm()
 def updater(policy, algorithm=GRPO, rate=1e-3, **options):
     state = OptimiserState.fresh(policy.weights)
     optimiser = Optimiser(state, WeightSettings(learning_rate=rate), total_steps=10)
-    return Updater(policy, optimiser, algorithm, Ranks(), temperature=0.7, **options)
+    return Updater(policy, optimiser, algorithm, World(), temperature=0.7, **options)
 
 
 def fast_gradients(policy, groups=GROUPS, advantages=ADVANTAGES, **options):

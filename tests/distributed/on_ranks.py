@@ -19,16 +19,16 @@ import pmetal  # noqa: F401  (loads BLAS, which has to come before MLX)
 import mlx.core as mx
 import pytest
 
+from pmetal.distributed import heartbeat
 from pmetal.errors import PmetalError
 from pmetal.rewards import choice
-from pmetal.training import link
 from pmetal.training.optimiser import Optimiser
 from tests.engine.eager import draft_every_guess
 from tests.training import runs
 
 # As the command does, it joins the others before its slow imports.
 _RANK = f"""
-from pmetal.training.link import connect; connect()
+from pmetal.distributed.heartbeat import connect; connect()
 from {__name__} import be_a_rank; be_a_rank()
 """
 
@@ -69,7 +69,7 @@ def finish(launching):
         return output(launcher)
 
 
-def take_runs(folder, size, plans, silence_s=link.SILENCE_S):
+def take_runs(folder, size, plans, silence_s=heartbeat.SILENCE_S):
     """`plans` has, by name, a run's command and each rank's settings."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "plans.json").write_text(json.dumps(plans))
@@ -103,7 +103,7 @@ def _free_ports(count):
 
 
 def be_a_rank():
-    link.SILENCE_S = float(sys.argv[1])
+    heartbeat.SILENCE_S = float(sys.argv[1])
     draft_every_guess(pytest.MonkeyPatch())
     rank, in_a_worker = int(os.environ["MLX_RANK"]), choice.UserFunction
     choice.UserFunction = lambda name, *rest: (

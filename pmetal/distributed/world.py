@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import mlx.core as mx
 import numpy as np
 
+from pmetal.distributed.heartbeat import Exchange, Kind, RankLost, connect
 from pmetal.errors import InputError, Interrupted, PmetalError, RunError
 from pmetal.models.tensors import Tensors
-from pmetal.training.link import Exchange, Kind, RankLost, connect
 
 T = TypeVar("T")
 
@@ -17,13 +17,13 @@ _BUCKET = 2**24  # numbers that are copied at once, which bounds the memory that
 _ERRORS = {kind.exit_status: kind for kind in (InputError, RunError, Interrupted)}
 
 
-class Ranks:
+class World:
     """All ranks make the same exchanges, in the same order."""
 
     def __init__(self) -> None:
-        self._link = connect()
-        self.rank = self._link.rank if self._link else 0
-        self.size = self._link.size if self._link else 1
+        self._heartbeat = connect()
+        self.rank = self._heartbeat.rank if self._heartbeat else 0
+        self.size = self._heartbeat.size if self._heartbeat else 1
         self._parted: PmetalError | None = None  # why they are no longer in step
 
     def owns(self, number: int) -> bool:
@@ -48,7 +48,7 @@ class Ranks:
                 totals[name] = mx.array(part.reshape(tensors[name].shape))
         return {name: totals[name] for name in tensors}
 
-    def send_out(self, tensors: Tensors) -> Tensors:
+    def broadcast(self, tensors: Tensors) -> Tensors:
         """The first rank's, on every rank."""
         shapes = self.gather({name: x.shape for name, x in tensors.items()})[0]
         if self.rank:
@@ -62,19 +62,19 @@ class Ranks:
         return [json.loads(part) for part in self._exchange(Kind.GATHER, _encode(value)).parts]
 
     def is_lost(self) -> bool:
-        return bool(self._link and self._link.loss())
+        return bool(self._heartbeat and self._heartbeat.loss())
 
     def fail(self, error: BaseException) -> BaseException:
         """Has the others raise this at their next exchange. Returns what to report here.
 
         If all ranks fail alike they are still in step, and can gather a last checkpoint.
         """
-        if self._link is None or self._parted:
+        if self._heartbeat is None or self._parted:
             return error
         text = str(error) if isinstance(error, PmetalError) else repr(error)
         report = _encode([getattr(error, "exit_status", RunError.exit_status), text])
         try:
-            exchange = self._link.exchange(Kind.FAIL, report)
+            exchange = self._heartbeat.exchange(Kind.FAIL, report)
         except RankLost as lost:
             return lost
         if set(exchange.kinds) != {Kind.FAIL} or len(set(exchange.parts)) > 1:
@@ -82,9 +82,9 @@ class Ranks:
         return error
 
     def _exchange(self, kind: Kind, data: np.ndarray) -> Exchange:
-        assert self._link
+        assert self._heartbeat
         if self._parted is None:
-            exchange = self._link.exchange(kind, data)
+            exchange = self._heartbeat.exchange(kind, data)
             if set(exchange.kinds) == {kind} and exchange.parts:
                 return exchange
             self._parted = _first_failure(exchange)

@@ -52,7 +52,7 @@ class Exchange:
     done: threading.Event = field(default_factory=threading.Event)
 
 
-class Link:
+class Heartbeat:
     def __init__(self, group: mx.distributed.Group) -> None:
         self.rank, self.size, self._group = group.rank(), group.size(), group
         self._requests: queue.SimpleQueue[Exchange] = queue.SimpleQueue()
@@ -139,7 +139,7 @@ class Link:
 
 
 @functools.cache
-def connect() -> Link | None:
+def connect() -> Heartbeat | None:
     """The process's one link. None unless it was launched beside other ranks."""
     if not os.environ.keys() & {"MLX_RANK", "OMPI_COMM_WORLD_RANK"}:
         return None
@@ -153,4 +153,4 @@ def connect() -> Link | None:
             f"Cannot join the other ranks: {error}. Check the hostfile's addresses and the "
             "firewall. To train on one machine, unset MLX_RANK."
         ) from None
-    return Link(group) if group.size() > 1 else None
+    return Heartbeat(group) if group.size() > 1 else None

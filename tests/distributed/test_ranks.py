@@ -7,9 +7,16 @@ import mlx.core as mx
 import psutil
 import pytest
 
+from tests.distributed.on_ranks import (
+    finish,
+    launch,
+    outcome,
+    output,
+    recorded_gradients,
+    take_runs,
+)
 from tests.naive import relative_error
 from tests.training import runs
-from tests.training.on_ranks import finish, launch, outcome, output, recorded_gradients, take_runs
 from tests.training.runs import TOY, logged_steps
 
 SMALL = {"max_steps": 2, "learning_rate": 1e-3, "max_completion_length": 3}

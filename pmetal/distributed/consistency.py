@@ -12,10 +12,10 @@ from pmetal import __version__
 from pmetal.config.commands import TrainingSettings
 from pmetal.config.resolve import MAY_BE_PATHS, to_plain
 from pmetal.config.sections import flag
+from pmetal.distributed.world import World
 from pmetal.errors import InputError
 from pmetal.models.tensors import Tensors
 from pmetal.records import Problem
-from pmetal.training.ranks import Ranks
 
 _EACH_ITS_OWN = {
     *("max_memory", "gradient_checkpointing", "require_fused_logp", "report_to"),
@@ -24,7 +24,7 @@ _EACH_ITS_OWN = {
 }
 
 
-def check_same_settings(ranks: Ranks, settings: TrainingSettings) -> None:
+def check_same_settings(world: World, settings: TrainingSettings) -> None:
     def bare(value: Any) -> Any:
         return [*map(bare, value)] if isinstance(value, list) else PurePath(value).name
 
@@ -32,11 +32,11 @@ def check_same_settings(ranks: Ranks, settings: TrainingSettings) -> None:
     for name, value in to_plain(settings).items():
         if name not in _EACH_ITS_OWN:
             own[flag(name)] = bare(value) if name in MAY_BE_PATHS else value
-    check_same(ranks, own | {flag(n): getattr(settings, n) for n in ("resume", "dry_run")})
+    check_same(world, own | {flag(n): getattr(settings, n) for n in ("resume", "dry_run")})
 
 
-def check_same(ranks: Ranks, own: Mapping[str, Any]) -> None:
-    first, *others = ranks.gather(own)
+def check_same(world: World, own: Mapping[str, Any]) -> None:
+    first, *others = world.gather(own)
     for rank, other in enumerate(others, 1):
         for name in first | other:
             if first.get(name) != other.get(name):

@@ -1,0 +1,1 @@
+"""Data-parallel training: one run on several processes, each of which is a rank."""
