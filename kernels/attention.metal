@@ -5,7 +5,7 @@
 // a thread. Each team keeps its own online softmax, and they are merged at the end.
 //
 //   in:  queries [n, heads, SIZE] T, scale, window (0 for none), and for prefix and suffix:
-//        reach [n, 2] int (slot, length); keys and values [slots, kv heads, capacity, SIZE] T, or
+//        table [n, 2] int (slot, length); keys and values [slots, kv heads, capacity, SIZE] T, or
 //        packed to BITS bits with a scale and a bias for each GROUP, as mx.quantize makes them
 //   out: mixed [n, heads, SIZE] T
 
@@ -144,11 +144,11 @@ PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
   }
 }
 
-const uint before = prefix_reach[2 * query + 1];
-const uint own = suffix_reach[2 * query + 1];
+const uint before = prefix_table[2 * query + 1];
+const uint own = suffix_table[2 * query + 1];
 const uint hidden = window > 0 && before + own > window ? before + own - window : 0;
-const size_t prefix_row = size_t(prefix_reach[2 * query]) * kv_heads + kv_head;
-const size_t suffix_row = size_t(suffix_reach[2 * query]) * kv_heads + kv_head;
+const size_t prefix_row = size_t(prefix_table[2 * query]) * kv_heads + kv_head;
+const size_t suffix_row = size_t(suffix_table[2 * query]) * kv_heads + kv_head;
 attend<Format<PREFIX_BITS, PREFIX_GROUP>, SIZE, TEAM>(
     share, me, prefix_row * prefix_keys_shape[2] * SIZE + span, hidden, before,
     prefix_keys, prefix_keys_scales, prefix_keys_biases,

@@ -9,7 +9,7 @@ from pmetal.engine.model_runner import ModelRunner
 from pmetal.engine.scheduler import Budget
 from pmetal.engine.unbatched import UnbatchedRunner
 from pmetal.models.loading import load_policy
-from pmetal.models.network import Network
+from pmetal.models.packed import PackedModel
 from pmetal.records import Completion, Draw, Group, Problem, Prompt, Turn
 from tests.tiny import checkpoint
 
@@ -28,7 +28,7 @@ def tiny_policy(family="qwen3", dtype="float32", bits=None, lora=True, seed=0, *
 
 def tiny_engine(policy, stop_ids=(), kv_bits=None, speculation=None, **budget):
     budget = Budget(**budget)
-    if isinstance(policy.network, Network):
+    if isinstance(policy.network, PackedModel):
         runner = ModelRunner(policy.network, kv_bits, budget.prefix_cache_bytes)
     else:
         runner = UnbatchedRunner(policy.network)

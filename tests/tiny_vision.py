@@ -1,4 +1,4 @@
-"""Tiny random vision checkpoints in the Hub's layout, and pictures to show them.
+"""Tiny random vision checkpoints in the Hub's layout, and images to show them.
 
 The folders are shared by all tests of a process: copy one before you change it.
 """

@@ -37,9 +37,9 @@ def warn_of_idle(settings: Section) -> None:
 
 
 def _idle(settings: Section) -> Iterator[tuple[Iterable[str], str]]:
-    for switches, names in _NEEDS.items():
-        if not any(getattr(settings, switch, None) for switch in switches):
-            yield names, f"without {flag(switches[0])}"
+    for lora_state, names in _NEEDS.items():
+        if not any(getattr(settings, switch, None) for switch in lora_state):
+            yield names, f"without {flag(lora_state[0])}"
     if isinstance(settings, WeightSettings) and settings.train_mode == "full":
         yield ["lora_r", "lora_alpha", "lora_dropout", "lora_targets"], "with --train-mode full"
     if isinstance(settings, ObjectiveSettings) and settings.objective.updates_per_step == 1:

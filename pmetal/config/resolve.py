@@ -96,7 +96,7 @@ def _following_the_run(kind: type[Section], values: dict[str, Any]) -> dict[str,
         raise InputError(f"{named} holds an adapter. Give it as --adapter, in place of --model.")
 
     names = ["model", *PromptSettings.model_fields, *VisionSettings.model_fields]
-    if issubclass(kind, ServeSettings):  # it reads no pictures, and has its own limit on prompts
+    if issubclass(kind, ServeSettings):  # it reads no images, and has its own limit on prompts
         names = [name for name in names if name in kind.model_fields and name != "max_seq_len"]
     if values.keys() & (pair := {"thinking", "reasoning_rewards"}):  # each constrains the other
         names = [name for name in names if name not in pair]

@@ -1,4 +1,4 @@
-"""Conversations in one spelling, and the pictures that a row refers to.
+"""Conversations in one spelling, and the images that a row refers to.
 
 Until `take_images`, an image part still carries its source: {"type": "image", "source": ...}.
 """
@@ -85,7 +85,7 @@ def has_image_mark(text: str) -> bool:
 def take_images(messages: list[Message], column: list[Any]) -> list[Any]:
     """Leaves one bare {"type": "image"} for each picture, and returns the sources in that order.
 
-    The column's pictures go where an empty image part or a mark such as <image> or <image2> asks
+    The column's images go where an empty image part or a mark such as <image> or <image2> asks
     for them, and the rest before the user's first words.
     """
     waiting = dict(enumerate(column, 1))

@@ -46,7 +46,7 @@ def bounded(size: Size, longest: int) -> Size:
 
 
 def image_faults(problems: Sequence[Problem]) -> dict[int, str]:
-    """By the problem's index, why one of its pictures cannot be used. Decodes each one once."""
+    """By the problem's index, why one of its images cannot be used. Decodes each one once."""
     sources = list(dict.fromkeys(source for problem in problems for source in problem.images))
     with warnings.catch_warnings():  # Pillow's are about what is refused here, or about metadata
         warnings.simplefilter("ignore")

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HELD_OUT = ("test", "validation")
 
-Entry = tuple[str, Row | BadRow, Locate]  # with its origin, and the way to its pictures
+Entry = tuple[str, Row | BadRow, Locate]  # with its origin, and the way to its images
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from pmetal.errors import InputError
 from pmetal.models import hub
 from pmetal.models.chat import Chat
 from pmetal.models.loading import load_policy
-from pmetal.models.network import Network
+from pmetal.models.packed import PackedModel
 from pmetal.models.policy import Policy
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 def build_engine(
     policy: Policy, chat: Chat, model: ModelSettings, settings: EngineSettings, budget: Budget
 ) -> Engine:
-    if not isinstance(policy.network, Network):  # loading has said what is off
+    if not isinstance(policy.network, PackedModel):  # loading has said what is off
         return Engine(UnbatchedRunner(policy.network), chat.stop_ids, budget)
     runner = ModelRunner(policy.network, settings.grpo_kv_bits, budget.prefix_cache_bytes)
     speculation = None
@@ -57,7 +57,7 @@ def _drafter(chat: Chat, model: ModelSettings, settings: EngineSettings, budget:
         return NgramDrafter()
     folder = hub.locate(settings.draft_model, trust_remote_code=model.trust_remote_code)
     network = load_policy(folder, model.model_copy(update={"model": settings.draft_model})).network
-    if not isinstance(network, Network) or any(network.recurrent):
+    if not isinstance(network, PackedModel) or any(network.recurrent):
         raise InputError(
             f"--draft-model {settings.draft_model} cannot forget a rejected draft. Choose a Llama, "
             "Qwen2, Qwen3 or Gemma 3 model, or use --speculative alone."

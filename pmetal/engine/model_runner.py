@@ -9,8 +9,8 @@ from mlx_lm.models.cache import ArraysCache
 from pmetal.engine.kv_cache import KVCache
 from pmetal.engine.prefix_cache import Past, PrefixCache
 from pmetal.engine.sequence import Feed, Prefix, Sequence
-from pmetal.models.network import Network, RunRecurrent, Span
-from pmetal.ops.attention import Reach, decode_attention
+from pmetal.models.packed import PackedModel, RunRecurrent, Span
+from pmetal.ops.attention import SlotTable, decode_attention
 from pmetal.ops.causal import causal_attention
 
 _GROWTH = 64  # positions; the least by which a seq's storage grows
@@ -26,7 +26,7 @@ class _Prefilled:
 
 class ModelRunner:
     def __init__(
-        self, network: Network, kv_bits: int | None, prefix_cache_bytes: float = 0
+        self, network: PackedModel, kv_bits: int | None, prefix_cache_bytes: float = 0
     ) -> None:
         self.network = network
         self.can_roll_back = not any(network.recurrent)
@@ -184,10 +184,12 @@ class _Decode:
         self._prefixes, self._suffixes, self._states = prefixes, suffixes, states
         seqs = [feed.seq for feed in feeds for _ in range(feed.count)]
         at = [feed.start + offset for feed in feeds for offset in range(feed.count)]
-        self._prompt = Reach(
+        self._prompt = SlotTable(
             [prefixes.slots[seq.prefix] for seq in seqs], [seq.prefix.length for seq in seqs]
         )
-        self._own = Reach([suffixes.slots[seq] for seq in seqs], [position + 1 for position in at])
+        self._own = SlotTable(
+            [suffixes.slots[seq] for seq in seqs], [position + 1 for position in at]
+        )
         self._where = mx.array(self._own.slots), mx.array(at)
 
     def attend(

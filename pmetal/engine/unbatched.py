@@ -7,13 +7,13 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from pmetal.engine.sequence import Feed, Prefix, Sequence
-from pmetal.models.plain import PlainNetwork
+from pmetal.models.unbatched import UnbatchedModel
 
 
 class UnbatchedRunner:
     """Has the methods of `ModelRunner`."""
 
-    def __init__(self, network: PlainNetwork) -> None:
+    def __init__(self, network: UnbatchedModel) -> None:
         self.network = network
         self._caches: dict[Prefix | Sequence, list[Any]] = {}
         self._logits: dict[Prefix, mx.array] = {}

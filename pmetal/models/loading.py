@@ -11,11 +11,11 @@ from mlx_lm.utils import load_model
 
 from pmetal.config.sections import ModelSettings
 from pmetal.errors import InputError
-from pmetal.models.lora import Switches
-from pmetal.models.network import Network
+from pmetal.models.lora import LoRAState
 from pmetal.models.pack import Pack
-from pmetal.models.plain import PlainNetwork
+from pmetal.models.packed import PackedModel
 from pmetal.models.policy import Policy
+from pmetal.models.unbatched import UnbatchedModel
 from pmetal.ops import device
 from pmetal.records import Group, Problem, Prompt, Turn
 
@@ -78,10 +78,10 @@ def quantise_model(model: nn.Module) -> None:
     nn.quantize(model, class_predicate=fits, **QLORA)
 
 
-def _route(model: nn.Module, config: dict[str, Any]) -> Network | PlainNetwork:
+def _route(model: nn.Module, config: dict[str, Any]) -> PackedModel | UnbatchedModel:
     family = config["model_type"]
-    if family in Network.FAMILIES and "model_file" not in config:
-        network = Network(model, Switches())
+    if family in PackedModel.FAMILIES and "model_file" not in config:
+        network = PackedModel(model, LoRAState())
         if _gives_the_models_logits(network):
             return network
     logger.warning(
@@ -89,10 +89,10 @@ def _route(model: nn.Module, config: dict[str, Any]) -> Network | PlainNetwork:
         "quantised KV and speculation are off.",
         family,
     )
-    return PlainNetwork(model, Switches())
+    return UnbatchedModel(model, LoRAState())
 
 
-def _gives_the_models_logits(network: Network) -> bool:
+def _gives_the_models_logits(network: PackedModel) -> bool:
     """Catches a scaled or capped head, a rotary scheme that needs one offset, a changed mlx-lm."""
     ids = (1, 2, 3, 4)
     group = Group(Problem(""), Prompt(ids[:2], ""), ())

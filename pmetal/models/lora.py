@@ -19,7 +19,7 @@ _EXPERTS = (SwitchLinear, QuantizedSwitchLinear)
 
 
 @dataclass
-class Switches:
+class LoRAState:
     """Shared by all of a model's LoRA layers, whose callers pass them nothing but `x`."""
 
     enabled: bool = True
@@ -39,17 +39,17 @@ class Switches:
 
 class LoRA(nn.Module):
     def __init__(
-        self, linear: nn.Module, rank: int, scale: float, switches: Switches, name: str
+        self, linear: nn.Module, rank: int, scale: float, lora_state: LoRAState, name: str
     ) -> None:
         super().__init__()
         outputs, inputs = linear.weight.shape
         inputs = inputs * 32 // linear.bits if isinstance(linear, nn.QuantizedLinear) else inputs
-        self.linear, self.scale, self.switches = linear, scale, switches
+        self.linear, self.scale, self.lora_state = linear, scale, lora_state
         self.lora_a, self.lora_b = mx.zeros((inputs, rank)), mx.zeros((rank, outputs))
         self._salt = as_words([key_of(name)])
 
     def __call__(self, x: mx.array) -> mx.array:
-        if not self.switches.enabled:
+        if not self.lora_state.enabled:
             return self.linear(x)
         # As matrices: with a batch axis, addmm's gradient holds [tokens, rank, outputs].
         rows = x.flatten(0, -2)
@@ -58,7 +58,7 @@ class LoRA(nn.Module):
         return adapted.reshape(*x.shape[:-1], -1).astype(y.dtype)
 
     def _dropped(self, x: mx.array) -> mx.array:
-        keys, rate = self.switches.token_keys, self.switches.dropout
+        keys, rate = self.lora_state.token_keys, self.lora_state.dropout
         if keys is None or keys.size // 2 != len(x):
             return x
         keys = keys.reshape(-1, 2) ^ self._salt
@@ -69,10 +69,10 @@ class LoRA(nn.Module):
 class ExpertLoRA(LoRASwitchLinear):
     """Has no dropout: an expert's inputs are sorted, and no longer line up with their keys."""
 
-    switches: Switches
+    lora_state: LoRAState
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
-        layer = super().__call__ if self.switches.enabled else self.linear
+        layer = super().__call__ if self.lora_state.enabled else self.linear
         return layer(x, indices, sorted_indices=sorted_indices)
 
 
@@ -93,7 +93,12 @@ def target_layers(model: nn.Module, blocks: Sequence[nn.Module], targets: str | 
 
 
 def attach(
-    model: nn.Module, paths: Iterable[str], rank: int, scale: float, switches: Switches, seed: int
+    model: nn.Module,
+    paths: Iterable[str],
+    rank: int,
+    scale: float,
+    lora_state: LoRAState,
+    seed: int,
 ) -> None:
     """Freezes the model, and adapts the layers at `paths`. The first weights are as PEFT's.
 
@@ -108,11 +113,11 @@ def attach(
     for path in paths:
         linear = modules.get(path)
         if isinstance(linear, _DENSE):
-            layer = LoRA(linear, rank, scale, switches, path)
+            layer = LoRA(linear, rank, scale, lora_state, path)
             inputs = layer.lora_a.shape[0]
         elif isinstance(linear, _EXPERTS):
             layer = ExpertLoRA(linear.input_dims, linear.output_dims, linear.num_experts, rank)
-            layer.linear, layer.scale, layer.switches = linear, scale, switches
+            layer.linear, layer.scale, layer.lora_state = linear, scale, lora_state
             inputs = linear.input_dims
         else:
             raise InputError(

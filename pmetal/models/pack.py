@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import ArraysCache
 
-from pmetal.models.network import RunRecurrent, Span
+from pmetal.models.packed import RunRecurrent, Span
 from pmetal.ops.causal import causal_attention
 from pmetal.ops.noise import as_words, key_of
 from pmetal.records import Group, Prompt, Turn, shared_length
@@ -42,7 +42,7 @@ class Tree:
 
 
 class Pack:
-    """A `Layout` for the log-probs of some groups' turns."""
+    """A `TokenLayout` for the log-probs of some groups' turns."""
 
     def __init__(self, members: Sequence[tuple[Group, Sequence[Turn]]]) -> None:
         self.trees = [Tree.of(group, turns) for group, turns in members]

@@ -11,15 +11,15 @@ from pmetal.models import lora
 from pmetal.models.adapter import Adapter
 from pmetal.models.gates import lean_gates
 from pmetal.models.head import LOGIT_ROWS
-from pmetal.models.network import Network
 from pmetal.models.pack import Pack
-from pmetal.models.plain import PlainNetwork
+from pmetal.models.packed import PackedModel
 from pmetal.models.tensors import Tensors
+from pmetal.models.unbatched import UnbatchedModel
 from pmetal.ops.noise import key_of
 
 
 class Policy:
-    def __init__(self, network: Network | PlainNetwork) -> None:
+    def __init__(self, network: PackedModel | UnbatchedModel) -> None:
         self.network, self.model = network, network.model
         self.lora_scale: float | None = None
         self.reference: Tensors | None = None  # None: the model with its adapter switched off
@@ -27,13 +27,13 @@ class Policy:
     def add_lora(self, rank: int, alpha: float, targets: str | None, seed: int) -> None:
         paths = lora.target_layers(self.model, self.network.blocks, targets)
         self.lora_scale = alpha / rank
-        lora.attach(self.model, paths, rank, self.lora_scale, self.network.switches, seed)
+        lora.attach(self.model, paths, rank, self.lora_scale, self.network.lora_state, seed)
         mx.eval(self.weights)
 
     def load_adapter(self, adapter: Adapter) -> None:
         self.lora_scale = adapter.scale
         lora.attach(
-            self.model, adapter.layers, adapter.rank, adapter.scale, self.network.switches, 0
+            self.model, adapter.layers, adapter.rank, adapter.scale, self.network.lora_state, 0
         )
         for name, own in self.weights.items():
             if name not in adapter.weights or adapter.weights[name].shape != own.shape:
@@ -68,11 +68,11 @@ class Policy:
             with self.with_weights(self.reference):
                 yield
             return
-        self.network.switches.enabled = False
+        self.network.lora_state.enabled = False
         try:
             yield
         finally:
-            self.network.switches.enabled = True
+            self.network.lora_state.enabled = True
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -94,7 +94,7 @@ class Policy:
         logit_rows: int = LOGIT_ROWS,
     ) -> tuple[mx.array, mx.array]:
         """Log-probs and entropies of the pack's turns' tokens, end to end. `seed` keys dropout."""
-        drops = self.network.switches.dropout > 0 and self.model.training
+        drops = self.network.lora_state.dropout > 0 and self.model.training
         keys = pack.token_keys(key_of(seed, "dropout")) if drops else None
         with lean_gates(self.model) if differentiable and not recompute else nullcontext():
             hidden = self.network.hidden(pack.ids, pack, pack.places, keys, recompute)

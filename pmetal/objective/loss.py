@@ -13,7 +13,7 @@ IMPORTANCE_CAP = 3.0
 
 
 @dataclass(frozen=True)
-class Baselines:
+class LossInputs:
     """Other log-probs of the same tokens, each [tokens]."""
 
     old: mx.array | None = None  # at the step's start; None while nothing has been updated
@@ -22,7 +22,7 @@ class Baselines:
 
 
 def policy_loss(
-    logprobs: mx.array, baselines: Baselines, samples: Sequence[Sample], algorithm: Algorithm
+    logprobs: mx.array, inputs: LossInputs, samples: Sequence[Sample], algorithm: Algorithm
 ) -> tuple[mx.array, dict[str, mx.array]]:
     """These samples' part of the minibatch's loss, and statistics summed over their tokens."""
     lengths = [sample.completion.length for sample in samples]
@@ -30,7 +30,7 @@ def policy_loss(
     advantage = mx.array([sample.advantage for sample in samples], mx.float32)[owner]
     weight = mx.array([sample.weight for sample in samples], mx.float32)[owner]
 
-    old = mx.stop_gradient(logprobs) if baselines.old is None else baselines.old
+    old = mx.stop_gradient(logprobs) if inputs.old is None else inputs.old
     log_ratio = logprobs - old
     if algorithm.ratio_level == "sequence":
         summed = mx.zeros(len(samples)).at[owner].add(log_ratio)
@@ -48,12 +48,12 @@ def policy_loss(
         losses = -mx.where(clipped, bounded, ratio) * advantage
     sums = {"clip_ratio/region_mean": clipped.sum()}
 
-    if baselines.sampler is not None:
-        gap = old - baselines.sampler
+    if inputs.sampler is not None:
+        gap = old - inputs.sampler
         losses *= mx.minimum(mx.exp(gap), IMPORTANCE_CAP)
         sums["sampling/logp_diff_mean"] = mx.abs(gap).sum()
-    if baselines.reference is not None:
-        drift = baselines.reference - logprobs
+    if inputs.reference is not None:
+        drift = inputs.reference - logprobs
         kl = (mx.expm1(drift) - drift) * mx.exp(log_ratio)  # k3, times the token's ratio
         losses += algorithm.beta * kl
         sums["kl"] = kl.sum()

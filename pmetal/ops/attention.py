@@ -25,7 +25,7 @@ class KV:
 
 
 @dataclass(frozen=True)
-class Reach:
+class SlotTable:
     """Which slot of a KV each query reads, and how much of it. One serves all layers of a pass."""
 
     slots: list[int]
@@ -33,7 +33,7 @@ class Reach:
     _masks: dict[tuple[int, ...], mx.array | None] = field(default_factory=dict, compare=False)
 
     @cached_property
-    def table(self) -> mx.array:
+    def array(self) -> mx.array:
         """[queries, 2] int32: slot and length."""
         return mx.array(list(zip(self.slots, self.lengths, strict=True)), mx.int32)
 
@@ -45,9 +45,9 @@ class Reach:
 def decode_attention(
     queries: mx.array,
     prefix: KV,
-    prefix_reach: Reach,
+    prefix_table: SlotTable,
     suffix: KV,
-    suffix_reach: Reach,
+    suffix_table: SlotTable,
     scale: float,
     window: int | None = None,
 ) -> mx.array:
@@ -62,8 +62,8 @@ def decode_attention(
     if unsupported := _unsupported(queries, prefix, suffix):
         dispatch.decline("attention", unsupported)
     elif dispatch.use_metal(_variant_for(queries, prefix, suffix)):
-        return fused(queries, prefix, prefix_reach, suffix, suffix_reach, scale, window)
-    return twin(queries, prefix, prefix_reach, suffix, suffix_reach, scale, window)
+        return fused(queries, prefix, prefix_table, suffix, suffix_table, scale, window)
+    return twin(queries, prefix, prefix_table, suffix, suffix_table, scale, window)
 
 
 def variant(
@@ -89,9 +89,9 @@ def variant(
 def fused(
     queries: mx.array,
     prefix: KV,
-    prefix_reach: Reach,
+    prefix_table: SlotTable,
     suffix: KV,
-    suffix_reach: Reach,
+    suffix_table: SlotTable,
     scale: float,
     window: int | None,
 ) -> mx.array:
@@ -102,8 +102,8 @@ def fused(
         "scale": mx.array(scale, mx.float32),
         "window": mx.array(window or 0, mx.uint32),
     }
-    for part, kv, reach in (("prefix", prefix, prefix_reach), ("suffix", suffix, suffix_reach)):
-        inputs[f"{part}_reach"] = reach.table
+    for part, kv, table in (("prefix", prefix, prefix_table), ("suffix", suffix, suffix_table)):
+        inputs[f"{part}_table"] = table.array
         for name, stored in ((f"{part}_keys", kv.keys), (f"{part}_values", kv.values)):
             names = (name, f"{name}_scales", f"{name}_biases")  # bound, even if never read
             inputs.update(zip(names, stored if kv.bits else stored * 3, strict=True))
@@ -140,9 +140,9 @@ def _unsupported(queries: mx.array, prefix: KV, suffix: KV) -> str | None:
 def twin(
     queries: mx.array,
     prefix: KV,
-    prefix_reach: Reach,
+    prefix_table: SlotTable,
     suffix: KV,
-    suffix_reach: Reach,
+    suffix_table: SlotTable,
     scale: float,
     window: int | None,
 ) -> mx.array:
@@ -150,17 +150,17 @@ def twin(
     by_kv_head = (queries * scale).reshape(count, prefix.keys[0].shape[1], -1, size)
     scores = mx.concatenate(
         [
-            _product(by_kv_head, prefix, prefix_reach, with_keys=True),
-            _product(by_kv_head, suffix, suffix_reach, with_keys=True),
+            _product(by_kv_head, prefix, prefix_table, with_keys=True),
+            _product(by_kv_head, suffix, suffix_table, with_keys=True),
         ],
         axis=-1,
     )
-    if (visible := _visible(prefix_reach, suffix_reach, window)) is not None:
+    if (visible := _visible(prefix_table, suffix_table, window)) is not None:
         scores = mx.where(visible, scores, -mx.inf)
     weights = mx.softmax(scores, axis=-1, precise=True)
-    on_prefix, on_suffix = mx.split(weights, [max(prefix_reach.lengths)], axis=-1)
-    mixed = _product(on_prefix, prefix, prefix_reach, with_keys=False)
-    mixed += _product(on_suffix, suffix, suffix_reach, with_keys=False)
+    on_prefix, on_suffix = mx.split(weights, [max(prefix_table.lengths)], axis=-1)
+    mixed = _product(on_prefix, prefix, prefix_table, with_keys=False)
+    mixed += _product(on_suffix, suffix, suffix_table, with_keys=False)
     return mixed.reshape(count, heads, -1).astype(queries.dtype)
 
 
@@ -190,8 +190,8 @@ class _Grid:
         return x if self._in_order else x[self._place]
 
 
-def _product(x: mx.array, kv: KV, reach: Reach, with_keys: bool) -> mx.array:
-    grid, longest = reach.grid, max(reach.lengths)
+def _product(x: mx.array, kv: KV, table: SlotTable, with_keys: bool) -> mx.array:
+    grid, longest = table.grid, max(table.lengths)
     stored = [part[: grid.slots, :, :longest] for part in (kv.keys if with_keys else kv.values)]
     x = grid.spread(x)
     if kv.bits:
@@ -202,7 +202,7 @@ def _product(x: mx.array, kv: KV, reach: Reach, with_keys: bool) -> mx.array:
     return grid.collect(product)
 
 
-def _visible(prefix: Reach, suffix: Reach, window: int | None) -> mx.array | None:
+def _visible(prefix: SlotTable, suffix: SlotTable, window: int | None) -> mx.array | None:
     """[queries, 1, 1, longest prefix + longest suffix], or None where all of it is seen."""
     key = (window or 0, *prefix.lengths)
     if key not in suffix._masks:

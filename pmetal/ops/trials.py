@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from pmetal.ops import attention, logprob, sample
-from pmetal.ops.attention import KV, Reach
+from pmetal.ops.attention import KV, SlotTable
 from pmetal.ops.dispatch import Trial
 from pmetal.ops.metal import Variant
 
@@ -124,12 +124,12 @@ def _attention_arguments(
     def normal(*shape: int) -> mx.array:
         return mx.array(random.standard_normal(shape, np.float32)).astype(template["T"])
 
-    def part(name: str, slots: list[int]) -> tuple[KV, Reach]:
+    def part(name: str, slots: list[int]) -> tuple[KV, SlotTable]:
         bits, group = template[f"{name}_BITS"], template[f"{name}_GROUP"]
         plain = [normal(max(slots) + 1, kv_heads, capacity, size) for _ in range(2)]
         keys, values = (tuple(mx.quantize(x, group, bits)) if bits else (x,) for x in plain)
         lengths = random.integers(capacity // 2 if full_size else 1, capacity + 1, len(slots))
-        return KV(keys, values, bits or None, group), Reach(slots, lengths.tolist())
+        return KV(keys, values, bits or None, group), SlotTable(slots, lengths.tolist())
 
     return [
         normal(rows, kv_heads * template["REPEATS"], size),

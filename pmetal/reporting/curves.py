@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from pmetal.reporting.history import History, Series
+from pmetal.reporting.history import RunHistory, Series
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Curve:
     high: list[float]
 
 
-def charts_for(runs: Sequence[History]) -> dict[str, list[Chart]]:
+def charts_for(runs: Sequence[RunHistory]) -> dict[str, list[Chart]]:
     """By section, the charts on which some run has something to show."""
     keys = list(dict.fromkeys(key for run in runs for key in run.series))
     sections = dict(SECTIONS)

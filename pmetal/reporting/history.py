@@ -37,7 +37,7 @@ class Series:
 
 
 @dataclass(frozen=True)
-class History:
+class RunHistory:
     name: str
     path: Path  # as the user gave it
     facts: Mapping[str, Any]  # the settings, and the fields of the start and end lines
@@ -96,14 +96,14 @@ class History:
         }
 
 
-def read_runs(paths: Sequence[Path]) -> list[History]:
+def read_runs(paths: Sequence[Path]) -> list[RunHistory]:
     """Each path is a run's folder or a metrics file. Runs of one name are named by their paths."""
     runs = [_read_run(path) for path in dict.fromkeys(paths)]
     names = [run.name for run in runs]
     return [replace(r, name=str(r.path)) if names.count(r.name) > 1 else r for r in runs]
 
 
-def _read_run(path: Path) -> History:
+def _read_run(path: Path) -> RunHistory:
     facts = _settings(path)
     health, warnings = Health(dict(facts)), []
     points: dict[str, dict[int, float]] = defaultdict(dict)  # a step logged twice counts once
@@ -127,7 +127,7 @@ def _read_run(path: Path) -> History:
     for key, by_step in points.items():
         order = sorted(by_step)
         series[key] = Series(np.array(order), np.array([by_step[s] for s in order], float))
-    return History(path.resolve().name, path, facts, status, steps, series, tuple(warnings))
+    return RunHistory(path.resolve().name, path, facts, status, steps, series, tuple(warnings))
 
 
 def _lines(path: Path) -> list[Line]:

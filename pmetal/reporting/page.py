@@ -14,7 +14,7 @@ from pmetal import __version__
 from pmetal.errors import InputError
 from pmetal.files import write_atomically
 from pmetal.reporting.curves import Chart, charts_for, downsample
-from pmetal.reporting.history import History
+from pmetal.reporting.history import RunHistory
 from pmetal.reporting.samples import SampledGroup, groups_at
 from pmetal.reporting.text import duration, figure
 
@@ -24,7 +24,7 @@ MOST_CHARACTERS = 8000  # of one prompt or completion
 SAMPLE_BYTES = 4_000_000  # of all runs' groups together
 
 
-def write_page(path: Path, runs: Sequence[History], step: int | None = None) -> None:
+def write_page(path: Path, runs: Sequence[RunHistory], step: int | None = None) -> None:
     """`step` is kept among the samples, and is the one that the page opens on."""
     try:
         if path.exists() and not (path.is_file() and _is_replaceable(path)):
@@ -43,7 +43,7 @@ def _is_replaceable(path: Path) -> bool:
         return file.read(15) in (b"", b"<!doctype html>")
 
 
-def _render(runs: Sequence[History], step: int | None) -> str:
+def _render(runs: Sequence[RunHistory], step: int | None) -> str:
     sections = charts_for(runs)
     data: dict[str, Any] = {
         "step": step,
@@ -81,7 +81,7 @@ def _script_json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
 
 
-def _headlines(run: History) -> Iterator[tuple[str, str, str]]:
+def _headlines(run: RunHistory) -> Iterator[tuple[str, str, str]]:
     """A label, a value, and a remark."""
     if series := run.series.get(run.lead):
         first, last = series.ends()
@@ -99,7 +99,7 @@ def _headlines(run: History) -> Iterator[tuple[str, str, str]]:
         yield "Memory", f"{series.values.max():.1f} GB", "at the peak"
 
 
-def _chart(chart: Chart, runs: Sequence[History]) -> dict[str, Any]:
+def _chart(chart: Chart, runs: Sequence[RunHistory]) -> dict[str, Any]:
     curves = []
     for index, run in enumerate(runs):
         if series := run.series.get(chart.key):
@@ -109,7 +109,7 @@ def _chart(chart: Chart, runs: Sequence[History]) -> dict[str, Any]:
     return {"key": chart.key, "share": chart.is_share, "curves": curves}
 
 
-def _groups(run: History, wanted: int | None, room: int) -> list[dict[str, Any]]:
+def _groups(run: RunHistory, wanted: int | None, room: int) -> list[dict[str, Any]]:
     kept: list[dict[str, Any]] = []
     for step in _steps_by_interest(run, wanted)[:MOST_STEPS]:
         for group in map(_group, groups_at(run, step, MOST_CHARACTERS)):
@@ -125,7 +125,7 @@ def _group(group: SampledGroup) -> dict[str, Any]:
     return {**vars(group), "samples": samples, "spread": group.has_spread}
 
 
-def _steps_by_interest(run: History, wanted: int | None) -> list[int]:
+def _steps_by_interest(run: RunHistory, wanted: int | None) -> list[int]:
     """The ends and the extremes, then ever finer divisions: any prefix covers the whole run."""
     steps = [wanted or run.steps, run.steps, 1]
     if reward := run.series.get("reward"):

@@ -12,12 +12,12 @@ from itertools import groupby
 from typing import Any, BinaryIO
 
 from pmetal.errors import InputError
-from pmetal.reporting.history import History
+from pmetal.reporting.history import RunHistory
 from pmetal.reporting.logs import Line, parse
 
 
 @dataclass(frozen=True)
-class Sample:
+class LoggedCompletion:
     text: str
     reward: float | None
     advantage: float | None
@@ -51,14 +51,14 @@ class SampledGroup:
     step: int
     prompt: str
     gold: str | None
-    samples: list[Sample]
+    samples: list[LoggedCompletion]
 
     @property
     def has_spread(self) -> bool:
         return len({sample.reward for sample in self.samples} - {None}) > 1
 
 
-def groups_at(run: History, step: int, most_characters: int = sys.maxsize) -> list[SampledGroup]:
+def groups_at(run: RunHistory, step: int, most_characters: int = sys.maxsize) -> list[SampledGroup]:
     """A longer text loses its middle: the question and the answer are at the ends."""
     with _opened(run) as file:
         size = file.seek(0, os.SEEK_END)
@@ -84,7 +84,7 @@ def groups_at(run: History, step: int, most_characters: int = sys.maxsize) -> li
 
 
 @contextmanager
-def _opened(run: History) -> Iterator[BinaryIO]:
+def _opened(run: RunHistory) -> Iterator[BinaryIO]:
     try:
         with run.completions.open("rb") if run.completions.is_file() else BytesIO() as file:
             yield file
@@ -104,11 +104,11 @@ def _lines_from(file: BinaryIO, offset: int) -> Iterator[Line]:
             yield line
 
 
-def _sample(line: Line, most_characters: int) -> Sample:
+def _sample(line: Line, most_characters: int) -> LoggedCompletion:
     def entries(key: str) -> list[tuple[str, Any]]:
         return list(value.items()) if isinstance(value := line.get(key), dict) else []
 
-    return Sample(
+    return LoggedCompletion(
         text=_clipped(line.get("completion"), most_characters) or "",
         reward=_number(line.get("reward")),
         advantage=_number(line.get("advantage")),

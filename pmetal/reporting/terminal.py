@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pmetal.reporting.curves import Chart, charts_for, downsample
-from pmetal.reporting.history import History
+from pmetal.reporting.history import RunHistory
 from pmetal.reporting.samples import SampledGroup, groups_at
 from pmetal.reporting.text import duration, figure, inert
 
@@ -23,7 +23,7 @@ _SPIKE = 0.2  # of a plot's height: a step this far from its neighbours' mean ge
 _AXIS = 9  # columns to the left of a plot
 
 
-def print_report(runs: Sequence[History], step: int | None = None) -> None:
+def print_report(runs: Sequence[RunHistory], step: int | None = None) -> None:
     """Shows all groups of `step`, or else the best and worst completion of one recent group."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a completion may hold any character
         sys.stdout.reconfigure(errors="replace")
@@ -46,7 +46,7 @@ def print_report(runs: Sequence[History], step: int | None = None) -> None:
             console.print(Group("", *_group(run, group, in_full=step is not None)))
 
 
-def _overview(run: History, colour: str) -> Iterator[RenderableType]:
+def _overview(run: RunHistory, colour: str) -> Iterator[RenderableType]:
     yield Text.assemble(
         (inert(run.name), f"bold {colour}"),
         f"  {run.progress}, {run.status}  ",
@@ -73,7 +73,7 @@ def _overview(run: History, colour: str) -> Iterator[RenderableType]:
     yield Padding(rows, (0, 0, 0, 2), expand=False)
 
 
-def _plot(chart: Chart, runs: Sequence[History], width: int) -> Text:
+def _plot(chart: Chart, runs: Sequence[RunHistory], width: int) -> Text:
     curves = {
         index: downsample(run.series[chart.key], width)
         for index, run in enumerate(runs)
@@ -113,7 +113,7 @@ def _plot(chart: Chart, runs: Sequence[History], width: int) -> Text:
     return plot
 
 
-def _group(run: History, group: SampledGroup, in_full: bool) -> Iterator[RenderableType]:
+def _group(run: RunHistory, group: SampledGroup, in_full: bool) -> Iterator[RenderableType]:
     samples = sorted(group.samples, key=lambda s: (s.reward is None, -(s.reward or 0)))
     heading = f"{run.name}, step {group.step:,}"
     if not in_full and len(samples) > 2:

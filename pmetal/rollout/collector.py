@@ -86,7 +86,7 @@ class Collector:
 
 
 def encode(scored: ScoredGroup) -> Any:
-    """As JSON values, without the row and its pictures, which every reader has already.
+    """As JSON values, without the row and its images, which every reader has already.
 
     The problem's prompt is kept: a task app's is known only from its episode.
     """

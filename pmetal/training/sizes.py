@@ -14,7 +14,7 @@ from pmetal.config.sections import ModelSettings
 from pmetal.errors import InputError
 from pmetal.models.loading import QLORA
 from pmetal.models.lora import target_layers
-from pmetal.models.network import Network
+from pmetal.models.packed import PackedModel
 from pmetal.ops import device
 
 Config = dict[str, Any]
@@ -88,7 +88,7 @@ class Sizes:
             weight_bytes=int(sum(n * (packed.get(name) or width) for name, n in tensors.items())),
             lora_parameters=sum(_lora_parameters(modules[path].weight) for path in adapted),
             is_quantised=bool(scheme),
-            is_plain=not sees and (family not in Network.FAMILIES or "model_file" in config),
+            is_plain=not sees and (family not in PackedModel.FAMILIES or "model_file" in config),
             has_gelu=family.startswith("gemma") or "gelu" in activation,
             widens_adapter=dtype == "float16" or (width == 2 and has_experts),
         )

@@ -13,7 +13,7 @@ from pmetal.models.pack import Pack
 from pmetal.models.policy import Policy
 from pmetal.models.tensors import Tensors
 from pmetal.objective.batch import Batch, Sample
-from pmetal.objective.loss import Baselines, policy_loss
+from pmetal.objective.loss import LossInputs, policy_loss
 from pmetal.objective.presets import Algorithm
 from pmetal.ops.noise import key_of
 from pmetal.records import Metrics
@@ -31,7 +31,7 @@ class Pass:
 
     samples: list[Sample]
     pack: Pack
-    baselines: Baselines
+    inputs: LossInputs
     seed: int  # of dropout: one for the whole step, so that old and new log-probs share masks
 
 
@@ -56,11 +56,11 @@ class Updater:
             if self.algorithm.beta:
                 with self.policy.as_reference():
                     for one in (one for passes in updates for one in passes):
-                        one.baselines = replace(one.baselines, reference=self._logprobs(one))
+                        one.inputs = replace(one.inputs, reference=self._logprobs(one))
             referenced = time.perf_counter()
             # The first update's ratio is 1, and needs no old log-probs.
             for one in (one for passes in updates[1:] for one in passes):
-                one.baselines = replace(one.baselines, old=self._logprobs(one))
+                one.inputs = replace(one.inputs, old=self._logprobs(one))
             for passes in updates:
                 norms.append(self.optimiser.apply(self.gradients(passes, sums), step))
                 self.policy.set_weights(self.optimiser.state.weights)
@@ -85,9 +85,9 @@ class Updater:
         passes = []
         for samples in microbatches(self.world.share(active), self.pass_tokens):
             sampled = [x for s in samples for turn in s.completion.turns for x in turn.logprobs]
-            baselines = Baselines(sampler=mx.array(sampled, mx.float32) if sampled else None)
+            inputs = LossInputs(sampler=mx.array(sampled, mx.float32) if sampled else None)
             pack = Pack(turns_by_group(samples))
-            passes.append(Pass(samples, pack, baselines, key_of(self.seed, step)))
+            passes.append(Pass(samples, pack, inputs, key_of(self.seed, step)))
         return passes
 
     def gradients(self, passes: Sequence[Pass], sums: Sums) -> Tensors:
@@ -109,7 +109,7 @@ class Updater:
     def _loss(self, weights: Tensors, one: Pass) -> tuple[mx.array, dict[str, mx.array]]:
         self.policy.set_weights(weights)
         logprobs, entropies = self._forward(one, differentiable=True)
-        loss, statistics = policy_loss(logprobs, one.baselines, one.samples, self.algorithm)
+        loss, statistics = policy_loss(logprobs, one.inputs, one.samples, self.algorithm)
         return loss, {**statistics, "loss": loss, "entropy": entropies.sum()}
 
     def _logprobs(self, one: Pass) -> mx.array:

@@ -35,7 +35,7 @@ def make_trainable(policy: Policy, settings: TrainingSettings, start: Adapter | 
         logger.info("Starting from an adapter of rank %d, whose shape is kept.", start.rank)
     else:
         policy.add_lora(settings.lora_r, settings.lora_alpha, settings.lora_targets, settings.seed)
-    policy.network.switches.dropout = settings.lora_dropout
+    policy.network.lora_state.dropout = settings.lora_dropout
 
 
 def write_result(policy: Policy, name: str, source: Path, folder: Path, weights: Tensors) -> None:

@@ -6,7 +6,7 @@ import pytest
 from mlx_lm.utils import load_model
 
 from pmetal.models import loading
-from pmetal.models.network import Network
+from pmetal.models.packed import PackedModel
 from tests import tiny
 from tests.emulator import pretend_mac
 from tests.naive import tiny_policy
@@ -30,8 +30,8 @@ def test_the_gpu_never_waits_for_the_disk(monkeypatch, dtype, quantise):
 
 @pytest.mark.parametrize(("factor", "is_accepted"), [(1.005, True), (1.25, False)])
 def test_a_gpus_float32_rounding_is_not_taken_for_a_scaled_head(monkeypatch, factor, is_accepted):
-    network, hidden = tiny_policy(lora=False).network, Network.hidden
-    monkeypatch.setattr(Network, "hidden", lambda *arguments: factor * hidden(*arguments))
+    network, hidden = tiny_policy(lora=False).network, PackedModel.hidden
+    monkeypatch.setattr(PackedModel, "hidden", lambda *arguments: factor * hidden(*arguments))
     with pretend_mac():
         assert loading._gives_the_models_logits(network) == is_accepted
     with mx.stream(mx.cpu):

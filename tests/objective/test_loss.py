@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pmetal.objective.batch import minibatches
-from pmetal.objective.loss import Baselines, policy_loss
+from pmetal.objective.loss import LossInputs, policy_loss
 from pmetal.objective.presets import PRESETS, Algorithm
 from tests.objective.steps import of_lengths
 
@@ -15,8 +15,8 @@ def batch_of(algorithm, lengths, advantages):
     return minibatches([of_lengths(*lengths)], [advantages], one_update, max(lengths))[0]
 
 
-def differentiate(logprobs, batch, algorithm, **baselines):
-    given = Baselines(**{name: mx.array(values) for name, values in baselines.items()})
+def differentiate(logprobs, batch, algorithm, **inputs):
+    given = LossInputs(**{name: mx.array(values) for name, values in inputs.items()})
     (loss, sums), gradient = mx.value_and_grad(policy_loss)(
         mx.array(logprobs), given, batch, algorithm
     )

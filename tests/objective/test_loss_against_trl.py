@@ -7,7 +7,7 @@ import pytest
 
 from pmetal.objective.advantages import advantages
 from pmetal.objective.batch import minibatches
-from pmetal.objective.loss import Baselines, policy_loss
+from pmetal.objective.loss import LossInputs, policy_loss
 from pmetal.objective.presets import PRESETS
 from tests.objective.steps import group, in_groups
 from tests.oracles import trl_cases as cases
@@ -47,12 +47,12 @@ def our_step(preset, variant):
         def of(table):
             return mx.concatenate([table[row, : cases.LENGTHS[row]] for row in rows])
 
-        baselines = Baselines(
+        inputs = LossInputs(
             old=of(tables["old"]) if variant.drift else None,
             reference=of(tables["reference"]) if variant.beta else None,
             sampler=of(tables["sampler"]),
         )
-        return policy_loss(of(policy), baselines, batch, algorithm)
+        return policy_loss(of(policy), inputs, batch, algorithm)
 
     losses, gradient, clipped = [], 0, 0
     for batch in minibatches(groups, our_advantages(algorithm), algorithm, cases.MAX_TOKENS):

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from pmetal.ops import dispatch
-from pmetal.ops.attention import KV, Reach, decode_attention
+from pmetal.ops.attention import KV, SlotTable, decode_attention
 from tests.emulator import as_gpu
 
 # Slots out of order, shared (as by drafted tokens) and unused; lengths from 1 to the capacity.
-PREFIX = Reach([2, 0, 2, 2, 0], [150, 1, 150, 150, 33])
-SUFFIX = Reach([4, 0, 1, 1, 3], [70, 1, 8, 9, 32])
+PREFIX = SlotTable([2, 0, 2, 2, 0], [150, 1, 150, 150, 33])
+SUFFIX = SlotTable([4, 0, 1, 1, 3], [70, 1, 8, 9, 32])
 
 
 def store(random, shape, dtype, bits, group):
@@ -19,7 +19,7 @@ def store(random, shape, dtype, bits, group):
     return KV(keys, values, bits, group)
 
 
-def rows_of(kv, reach):
+def rows_of(kv, table):
     """For each query, its keys and values as one array [2, kv heads, length, size]."""
 
     def widen(data, *factors):
@@ -28,12 +28,12 @@ def rows_of(kv, reach):
         return np.array(x.astype(mx.float32), np.float64)
 
     both = np.stack([widen(*kv.keys), widen(*kv.values)])
-    return [both[:, slot, :, :n] for slot, n in zip(reach.slots, reach.lengths, strict=True)]
+    return [both[:, slot, :, :n] for slot, n in zip(table.slots, table.lengths, strict=True)]
 
 
-def naive(queries, prefix, prefix_reach, suffix, suffix_reach, scale, window):
+def naive(queries, prefix, prefix_table, suffix, suffix_table, scale, window):
     queries, mixed = np.array(queries.astype(mx.float32)), []
-    parts = zip(queries, rows_of(prefix, prefix_reach), rows_of(suffix, suffix_reach), strict=True)
+    parts = zip(queries, rows_of(prefix, prefix_table), rows_of(suffix, suffix_table), strict=True)
     for query, before, own in parts:
         seen = np.concatenate([before, own], 2)[:, :, -(window or 0) :]
         keys, values = seen.repeat(len(query) // seen.shape[1], 1)
@@ -84,9 +84,9 @@ def test_sixteen_bit_types_are_right_to_their_rounding(either, dtype, bits):
 
 
 def test_one_row_of_one_position_with_tiny_buffers(either):
-    random, reach = np.random.default_rng(1), Reach([0], [1])
+    random, table = np.random.default_rng(1), SlotTable([0], [1])
     prefix, suffix = (store(random, (1, 1, 1, 32), mx.float32, 2, 32) for _ in range(2))
-    check([mx.ones((1, 1, 32)), prefix, reach, suffix, reach, 0.2, None])
+    check([mx.ones((1, 1, 32)), prefix, table, suffix, table, 0.2, None])
 
 
 def test_large_scores_do_not_overflow(either):

@@ -59,6 +59,6 @@ def test_a_kernel_has_no_derivative_as_on_a_mac():
 
 def test_a_kv_buffer_that_mlx_would_copy_is_refused():
     kv = attention.KV(*[(mx.ones((1, 2, 8, 32))[:, :, :4],)] * 2)
-    reach = attention.Reach([0], [4])
+    table = attention.SlotTable([0], [4])
     with as_gpu(), pytest.raises(AssertionError, match="would copy prefix_keys"):
-        attention.decode_attention(mx.ones((1, 4, 32)), kv, reach, kv, reach, 1.0)
+        attention.decode_attention(mx.ones((1, 4, 32)), kv, table, kv, table, 1.0)

@@ -118,7 +118,7 @@ def test_the_metal_kernel_gives_the_same_gradients():
 def test_dropout_is_the_same_whatever_the_memory_plan(family):
     policy = tiny_policy(family)
     without = fast_gradients(policy)
-    policy.network.switches.dropout = 0.3
+    policy.network.lora_state.dropout = 0.3
     whole = fast_gradients(policy)
     assert relative_error(whole, without) > 0.1
     assert relative_error(fast_gradients(policy, recompute=True, pass_tokens=20), whole) < 2e-5
@@ -150,7 +150,7 @@ def test_one_step_raises_the_advantaged_completion(preset):
 
 def test_with_dropout_old_new_and_reference_agree_until_the_weights_move():
     policy, algorithm = tiny_policy(), replace(PRESETS["gspo"], beta=0.1)
-    policy.network.switches.dropout, policy.reference = 0.3, policy.weights
+    policy.network.lora_state.dropout, policy.reference = 0.3, policy.weights
     batches = minibatches(GROUPS, ADVANTAGES, algorithm, 16)
     still = updater(policy, algorithm, rate=1e-30).step(batches, 1)
     assert still["clip_ratio/region_mean"] == 0

@@ -7,7 +7,7 @@ behind, since they decide how many passes are left.
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Protocol
 

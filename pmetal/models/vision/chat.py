@@ -1,4 +1,4 @@
-"""Prompts with a run of placeholders for each picture. Only the pictures' sizes are read."""
+"""Prompts with a run of placeholders for each picture. Only the images' sizes are read."""
 
 from dataclasses import replace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The frozen tower's output for recent pictures. It serves sampling, the reference and updates."""
+"""The frozen tower's output for recent images. It serves sampling, the reference and updates."""
 
 from collections import OrderedDict
 from collections.abc import Callable

@@ -10,9 +10,9 @@ from pmetal.models import hub
 from pmetal.models.adapter import Adapter
 from pmetal.models.layer_names import in_language_model
 from pmetal.models.loading import prepare_weights
-from pmetal.models.lora import Switches
+from pmetal.models.lora import LoRAState
 from pmetal.models.policy import Policy
-from pmetal.models.vision.network import QwenNetwork, VisionNetwork
+from pmetal.models.vision.packed import PackedQwenVLModel, PackedVisionModel
 from pmetal.models.vision.processors import Processor, QwenProcessor
 
 
@@ -47,5 +47,5 @@ def load_vision_policy(
             f'Add "rope_theta": {theta} beside it.'
         )
     prepare_weights(model, settings.dtype, model.language_model if quantise else None)
-    network = QwenNetwork if isinstance(processor, QwenProcessor) else VisionNetwork
-    return VisionPolicy(network(model, Switches(), processor))
+    network = PackedQwenVLModel if isinstance(processor, QwenProcessor) else PackedVisionModel
+    return VisionPolicy(network(model, LoRAState(), processor))

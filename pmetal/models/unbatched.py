@@ -7,13 +7,13 @@ import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
 from pmetal.models.head import Head
-from pmetal.models.lora import Switches
+from pmetal.models.lora import LoRAState
 from pmetal.models.pack import Pack
 
 
-class PlainNetwork:
-    def __init__(self, model: nn.Module, switches: Switches) -> None:
-        self.model, self.switches = model, switches
+class UnbatchedModel:
+    def __init__(self, model: nn.Module, lora_state: LoRAState) -> None:
+        self.model, self.lora_state = model, lora_state
         self.blocks: list[nn.Module] = model.layers
         self.head = Head(None)
         self.text_parts: list[nn.Module] = [model]
@@ -29,12 +29,12 @@ class PlainNetwork:
         token_keys: mx.array | None = None,
         recompute: bool = False,
     ) -> mx.array:
-        """As `Network.hidden`, but these are the logits themselves."""
+        """As `PackedModel.hidden`, but these are the logits themselves."""
 
         def call(places: mx.array) -> mx.array:
             def run(weights: Any) -> mx.array:
                 self.model.update(weights)
-                with self.switches.keyed(None if token_keys is None else token_keys[places]):
+                with self.lora_state.keyed(None if token_keys is None else token_keys[places]):
                     return self.model(ids[places][None])[0]
 
             return (mx.checkpoint(run) if recompute else run)(self.model.trainable_parameters())

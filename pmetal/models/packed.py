@@ -1,7 +1,7 @@
 """Runs mlx-lm's decoder blocks, unchanged, over tokens packed end to end.
 
 To a block, each token is a batch row of length one with its own rotary offset, so nothing outside
-attention computes padding. A `Layout` says which tokens attend to which: that is all that differs
+attention computes padding. A `TokenLayout` says which tokens attend to which: that is all that differs
 between a prefill, a decode step and a training pass. What we assume of mlx-lm's internals is here.
 """
 
@@ -16,7 +16,7 @@ import mlx.nn as nn
 import numpy as np
 
 from pmetal.models.head import Head
-from pmetal.models.lora import Switches
+from pmetal.models.lora import LoRAState
 from pmetal.records import Prompt
 
 # `run(arrange, state)` calls a recurrent block. `arrange` takes a packed [tokens, ...] array to the
@@ -34,7 +34,7 @@ class Span:
     length: int
 
 
-class Layout(Protocol):
+class TokenLayout(Protocol):
     @property
     def spans(self) -> Sequence[Span]: ...
 
@@ -53,7 +53,7 @@ class Embedded:
     positions: mx.array  # [tokens]
 
 
-class Network:
+class PackedModel:
     """The text policy. A vision policy overrides `embed` and `call_block`."""
 
     FAMILIES = frozenset(
@@ -61,8 +61,8 @@ class Network:
         | {"gemma3", "gemma3_text"}
     )
 
-    def __init__(self, model: nn.Module, switches: Switches) -> None:
-        self.model, self.switches = model, switches
+    def __init__(self, model: nn.Module, lora_state: LoRAState) -> None:
+        self.model, self.lora_state = model, lora_state
         text = getattr(model, "language_model", model)
         self.decoder = getattr(text, "model", text)
         self.blocks: list[nn.Module] = self.decoder.layers
@@ -77,7 +77,7 @@ class Network:
     def hidden(
         self,
         ids: mx.array,
-        layout: Layout,
+        layout: TokenLayout,
         wanted: mx.array | None = None,
         token_keys: mx.array | None = None,
         recompute: bool = False,
@@ -109,12 +109,17 @@ class Network:
         return self.blocks[layer](h, None, cache)
 
     def _run(
-        self, layer: int, h: mx.array, embedded: Embedded, layout: Layout, keys: mx.array | None
+        self,
+        layer: int,
+        h: mx.array,
+        embedded: Embedded,
+        layout: TokenLayout,
+        keys: mx.array | None,
     ) -> mx.array:
         block = self.blocks[layer]
 
         def run_recurrent(arrange: Arrange, state: Any) -> mx.array:
-            with self.switches.keyed(None if keys is None else arrange(keys)):
+            with self.lora_state.keyed(None if keys is None else arrange(keys)):
                 return block(arrange(h.squeeze(1)), None, state)
 
         def attend(q: mx.array, k: mx.array, v: mx.array, *_: Any, **options: Any) -> mx.array:
@@ -123,7 +128,7 @@ class Network:
 
         if self.recurrent[layer]:
             return layout.recur(layer, run_recurrent)[:, None]
-        with _attention_of(block, attend), self.switches.keyed(keys):
+        with _attention_of(block, attend), self.lora_state.keyed(keys):
             return self.call_block(layer, h, embedded, _PassThrough(embedded.positions))
 
     def _window(self, block: nn.Module) -> int | None:

@@ -13,15 +13,15 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from pmetal.models.lora import Switches
-from pmetal.models.network import Embedded, Network, Span
+from pmetal.models.lora import LoRAState
+from pmetal.models.packed import Embedded, PackedModel, Span
 from pmetal.models.vision.features import FeatureCache
 from pmetal.models.vision.processors import Processor
 from pmetal.records import Prompt
 
 
 @dataclass(frozen=True)
-class _Pictures:
+class _Images:
     places: mx.array  # of the placeholders, among the packed tokens
     features: mx.array  # [levels, places, 1, hidden]
 
@@ -29,28 +29,28 @@ class _Pictures:
 @dataclass(frozen=True)
 class _QwenEmbedded(Embedded):
     rotation: tuple[mx.array, mx.array]  # cos and sin, each [tokens, 1, head size]
-    pictures: _Pictures | None
+    images: _Images | None
 
 
-class VisionNetwork(Network):
+class PackedVisionModel(PackedModel):
     """Features take their placeholders' places, and the rest is a text model's work."""
 
-    def __init__(self, model: nn.Module, switches: Switches, processor: Processor) -> None:
-        super().__init__(model, switches)
+    def __init__(self, model: nn.Module, lora_state: LoRAState, processor: Processor) -> None:
+        super().__init__(model, lora_state)
         self.processor = processor
         self.features = FeatureCache(functools.partial(processor.encode, model))
 
     def embed(self, ids: mx.array, spans: Sequence[Span]) -> Embedded:
         ranges = [np.arange(span.start, span.start + span.length, dtype=np.int32) for span in spans]
-        return Embedded(self._merged(ids, self._pictures(spans)), mx.array(np.concatenate(ranges)))
+        return Embedded(self._merged(ids, self._images(spans)), mx.array(np.concatenate(ranges)))
 
-    def _merged(self, ids: mx.array, pictures: _Pictures | None) -> mx.array:
+    def _merged(self, ids: mx.array, images: _Images | None) -> mx.array:
         h = self.decoder.embed_tokens(ids[:, None])
-        if pictures:
-            h[pictures.places] = pictures.features[0].astype(h.dtype)
+        if images:
+            h[images.places] = images.features[0].astype(h.dtype)
         return h
 
-    def _pictures(self, spans: Sequence[Span]) -> _Pictures | None:
+    def _images(self, spans: Sequence[Span]) -> _Images | None:
         places, features, packed = [], [], 0
         for span in spans:
             if span.prompt.images and span.start < len(span.prompt.ids):
@@ -63,30 +63,30 @@ class VisionNetwork(Network):
             packed += span.length
         if not places:
             return None
-        return _Pictures(mx.array(np.concatenate(places)), mx.concatenate(features, axis=1))
+        return _Images(mx.array(np.concatenate(places)), mx.concatenate(features, axis=1))
 
     def _placeholders(self, prompt: Prompt) -> np.ndarray:
         return np.flatnonzero(np.array(prompt.ids) == self.processor.placeholder_id)
 
 
-class QwenNetwork(VisionNetwork):
+class PackedQwenVLModel(PackedVisionModel):
     """Adds rotary positions in time, height and width, and Qwen3-VL's deeper features."""
 
     def embed(self, ids: mx.array, spans: Sequence[Span]) -> Embedded:
-        pictures = self._pictures(spans)
-        h = self._merged(ids, pictures)
+        images = self._images(spans)
+        h = self._merged(ids, images)
         positions = mx.array(np.concatenate(list(map(self._positions, spans)), axis=1), mx.int32)
         # Given cos and sin, a block rotates with ordinary operations. Given positions on a Mac,
         # it would run a Metal kernel that no test here can reach.
         rotation = self.blocks[0].self_attn.rotary_emb(h, positions[:, :, None])
-        return _QwenEmbedded(h, positions[0], rotation, pictures)
+        return _QwenEmbedded(h, positions[0], rotation, images)
 
     def call_block(self, layer: int, h: mx.array, embedded: Embedded, cache: Any) -> mx.array:
         assert isinstance(embedded, _QwenEmbedded)
         # The block makes positions from the cache's offset if it has none, even with a rotation.
         h = self.blocks[layer](h, None, cache, embedded.positions, embedded.rotation)
-        if (pictures := embedded.pictures) and layer + 1 < len(pictures.features):
-            h = h.at[pictures.places].add(pictures.features[layer + 1].astype(h.dtype))
+        if (images := embedded.images) and layer + 1 < len(images.features):
+            h = h.at[images.places].add(images.features[layer + 1].astype(h.dtype))
         return h
 
     def _positions(self, span: Span) -> np.ndarray:
