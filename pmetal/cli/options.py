@@ -12,8 +12,8 @@ import click
 from click.core import ParameterSource
 from pydantic.fields import FieldInfo
 
-from pmetal.config.resolve import MAY_BE_PATHS, S, resolve
-from pmetal.config.sections import flag
+from pmetal.config.resolve import MAY_BE_PATHS, resolve
+from pmetal.config.sections import S, flag
 
 _TYPES: dict[Any, click.ParamType] = {
     int: click.INT,

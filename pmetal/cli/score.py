@@ -8,7 +8,7 @@ from pmetal.cli.options import print_json, settings_command
 from pmetal.config.commands import ScoreSettings
 
 if TYPE_CHECKING:
-    from pmetal.rewards.saved import ScoredRow
+    from pmetal.commands.score import ScoredRow
 
 _SHOWN = 40
 
@@ -19,7 +19,7 @@ def score(settings: ScoreSettings, as_json: bool) -> None:
 
     Each row has a `completion`, and may have `truncated`. A run's completions.jsonl is such a file.
     """
-    from pmetal.rewards.saved import score_saved
+    from pmetal.commands.score import score_saved
 
     rows = score_saved(settings)
     if not as_json:

@@ -103,8 +103,6 @@ class QuantiseSettings(Section):
 
 
 class EvalSettings(InputSettings, QuantiseSettings, GroupSettings, EngineSettings):
-    default_splits = ("test", "validation", "train")
-
     split: str = setting("", "Which split, or slice: test[:100]. Default: test, else validation.")
     reasoning_rewards: bool = setting(False, "Ask for a thinking block and then an answer.")
     num_generations: int = setting(4, "Samples for each problem: the largest k of pass@k.", ge=1)

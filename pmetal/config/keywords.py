@@ -24,6 +24,7 @@ class _Shared(TypedDict, total=False):
     dataset_config: str | None
     prompt_column: str | None
     response_column: str | None
+    encoding: str
     skip_bad_rows: bool
     model: StrPath
     adapter: StrPath | None

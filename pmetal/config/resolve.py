@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from pydantic import ValidationError
 
@@ -17,6 +17,7 @@ from pmetal.config.idle import warn_of_idle
 from pmetal.config.sections import (
     ObjectiveSettings,
     PromptSettings,
+    S,
     Section,
     VisionSettings,
     flag,
@@ -25,7 +26,6 @@ from pmetal.errors import InputError
 from pmetal.objective.presets import PRESETS
 
 logger = logging.getLogger(__name__)
-S = TypeVar("S", bound=Section)
 
 # These say how to start, not what to train, so a run's `config.toml` leaves them out.
 _NOT_SAVED = {"output", "resume", "overwrite", "dry_run", "log_metrics", "timeout"}

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -15,6 +15,8 @@ from pmetal.objective.presets import (
     RatioLevel,
     Surrogate,
 )
+
+S = TypeVar("S", bound="Section")
 
 
 def setting(
@@ -31,6 +33,10 @@ def flag(name: str) -> str:
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    def section(self, kind: type[S]) -> S:
+        """One section of a command's settings, for a package that needs no more."""
+        return kind.model_construct(**{name: getattr(self, name) for name in kind.model_fields})
 
 
 class ModelSettings(Section):
@@ -86,8 +92,6 @@ class PromptSettings(Section):
 class DataSettings(Section):
     """Dataset"""
 
-    default_splits: ClassVar[tuple[str, ...]] = ("train",)  # the first that a source has is read
-
     dataset: str | list[dict[str, Any]] | None = setting(
         None, "A file, a folder of splits or a Hub id.", also=("-d",)
     )
@@ -95,6 +99,7 @@ class DataSettings(Section):
     dataset_config: str | None = setting(None, "Which configuration of a Hub dataset.")
     prompt_column: str | None = setting(None, "The column with the prompt. Default: recognised.")
     response_column: str | None = setting(None, "The column with the gold answer.")
+    encoding: str = setting("utf-8", "A text file's encoding, unless it has a byte-order mark.")
     skip_bad_rows: bool = setting(False, "Count and skip rows that cannot be used.")
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 
+from pmetal.data.cells import cell_text, cleaned
 from pmetal.data.columns import is_empty, plain_name
-from pmetal.data.gold import cell_text, cleaned
 from pmetal.data.rows import BadRow
 from pmetal.records import ImageSource, Message
 

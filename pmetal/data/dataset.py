@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
-from pmetal.config.sections import DataSettings, PromptSettings
+from pmetal.config.sections import DataSettings
 from pmetal.data.rows import MAX_ROW_BYTES, TOO_LARGE, BadRow, ColumnFlags, Row
 from pmetal.data.shapes import Recogniser
 from pmetal.data.sources import open_source
@@ -25,15 +25,21 @@ class Dataset:
     columns: str  # a sentence that says which columns were taken
     fingerprint: str  # of the content, wherever it lies; image files count by their written paths
     skipped: int = 0
+    split: str | None = None  # None if the source has no splits
 
 
-def load_dataset(settings: DataSettings, *, held_out: str | list[Row] | None = None) -> Dataset:
+def load_dataset(
+    settings: DataSettings,
+    *,
+    held_out: str | list[Row] | None = None,
+    default_splits: tuple[str, ...] = ("train",),
+    is_raw: bool = False,
+) -> Dataset:
     """`held_out` is read in place of `settings.dataset`, from its test or validation split.
 
     A source may end in a split of its own, as `org/name:test[:50]` does.
     """
-    source = open_source(settings, held_out)
-    is_raw = isinstance(settings, PromptSettings) and settings.chat_template == "none"
+    source = open_source(settings, held_out, default_splits)
     recogniser = Recogniser(ColumnFlags(settings.prompt_column, settings.response_column), is_raw)
     bad_rows = _BadRows(settings.skip_bad_rows)
     problems, digest = [], hashlib.sha256()
@@ -64,7 +70,9 @@ def load_dataset(settings: DataSettings, *, held_out: str | list[Row] | None = N
             "`accuracy` cannot grade them. The first is %s.",
             *(len(no_gold), len(problems), no_gold[0]),
         )
-    return Dataset(tuple(problems), source.name, columns, digest.hexdigest()[:16], bad_rows.count)
+    return Dataset(
+        tuple(problems), source.name, columns, digest.hexdigest()[:16], bad_rows.count, source.split
+    )
 
 
 @dataclass

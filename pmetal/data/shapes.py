@@ -5,17 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pmetal.data import conversation
+from pmetal.data.cells import cell_text, cleaned
 from pmetal.data.columns import Columns, find_columns, first_filled, plain_name, unpacked
 from pmetal.data.conversation import Locate
-from pmetal.data.gold import (
-    cell_text,
-    cleaned,
-    final_answer,
-    gold_letter,
-    lettered,
-    options_text,
-    split_working,
-)
+from pmetal.data.gold import final_answer, split_working
+from pmetal.data.options import gold_letter, lettered, options_text
 from pmetal.data.rows import BadRow, ColumnFlags, Row
 from pmetal.records import ImageSource, Message, Problem
 

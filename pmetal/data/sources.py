@@ -30,9 +30,15 @@ Entry = tuple[str, Row | BadRow, Locate]  # with its origin, and the way to its 
 class RowSource:
     name: str
     entries: Iterator[Entry]
+    split: str | None = None  # the one that was read; None if the source has no splits
 
 
-def open_source(settings: DataSettings, held_out: str | list[Row] | None) -> RowSource:
+def open_source(
+    settings: DataSettings,
+    held_out: str | list[Row] | None = None,
+    default_splits: tuple[str, ...] = ("train",),
+) -> RowSource:
+    """With no split named, reads the first of `default_splits` that the source has."""
     source = settings.dataset if held_out is None else held_out
     if source is None or source == "":
         raise InputError("No dataset was given. Name a file, a folder or a Hub id with --dataset.")
@@ -42,7 +48,7 @@ def open_source(settings: DataSettings, held_out: str | list[Row] | None) -> Row
             if SPLIT.fullmatch(source[colon.end() :]):
                 source, split_text = source[: colon.start()], source[colon.end() :]
                 break
-    split = Split.parse(split_text, settings.default_splits if held_out is None else _HELD_OUT)
+    split = Split.parse(split_text, default_splits if held_out is None else _HELD_OUT)
     if not isinstance(source, str):
         rows = ((f"row {number}", checked(row)) for number, row in enumerate(source, 1))
         return RowSource(f"{len(source)} rows given in Python", split.keep(_beside(rows, Path())))
@@ -65,7 +71,7 @@ def open_source(settings: DataSettings, held_out: str | list[Row] | None) -> Row
             for entry in _beside(read_file(path / file, file, flags), (path / file).parent)
         )
     elif path.exists():
-        chooses = split.names not in (("train",), settings.default_splits)
+        chooses = split.names not in (("train",), default_splits)
         if held_out is None and (chooses or settings.dataset_config):
             log.warning(
                 "%s is one file, with no splits or configurations to choose from.%s",

@@ -9,4 +9,6 @@ def test_only_a_raw_prompt_keeps_its_last_line_break(template, prompt):
     settings = InputSettings(
         model="m", dataset=[{"prompt": "Q: 1+1\nA:\n"}], chat_template=template
     )
-    assert load_dataset(settings).problems[0].prompt == prompt
+    assert (
+        load_dataset(settings, is_raw=settings.chat_template == "none").problems[0].prompt == prompt
+    )

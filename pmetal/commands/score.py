@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from pmetal.config.commands import ScoreSettings
+from pmetal.config.sections import DataSettings, RewardSettings
 from pmetal.data import conversation
+from pmetal.data.cells import cell_text
 from pmetal.data.columns import PROMPT, is_empty, plain_name, unpacked
-from pmetal.data.gold import cell_text
 from pmetal.data.rows import BadRow, ColumnFlags, Row
 from pmetal.data.shapes import Recogniser
 from pmetal.data.sources import open_source
@@ -40,7 +41,9 @@ def score_saved(settings: ScoreSettings) -> list[ScoredRow]:
     has_gold = any(problem.gold is not None for problem, _ in rows)
     if not rows:
         raise InputError("The dataset has no rows to score. Check --dataset and --split.")
-    rewards = choose_rewards(settings, has_gold=has_gold, reasoning=settings.reasoning_rewards)
+    rewards = choose_rewards(
+        settings.section(RewardSettings), has_gold=has_gold, reasoning=settings.reasoning_rewards
+    )
     with Scorer(rewards) as scorer:
         skipped = set(scorer.check([problem for problem, _ in rows], settings.skip_bad_rows))
         rows = [row for index, row in enumerate(rows) if index not in skipped]
@@ -58,7 +61,7 @@ def score_saved(settings: ScoreSettings) -> list[ScoredRow]:
 def _read(settings: ScoreSettings) -> Iterator[tuple[Problem, Completion]]:
     recogniser = Recogniser(ColumnFlags(settings.prompt_column, settings.response_column))
     faults = []
-    for origin, row, locate in open_source(settings, None).entries:
+    for origin, row, locate in open_source(settings.section(DataSettings)).entries:
         try:
             if isinstance(row, BadRow):
                 raise row
