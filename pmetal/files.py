@@ -1,15 +1,19 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Writes files atomically, so that a crash or a full disk never leaves half of one."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
+@contextlib.contextmanager
+def open_atomically(path: Path) -> Iterator[BinaryIO]:
     """Afterwards `path` holds either its old content or all of the new."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -17,6 +21,11 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def write_atomically(path: Path, content: bytes | str) -> None:
+    with open_atomically(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
 def cache_folder() -> Path:
-    """Where results that are slow to find, and safe to lose, are kept."""
+    """Where pmetal keeps results that are slow to compute and safe to lose."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pmetal"

@@ -15,6 +15,7 @@ from pmetal.export.peft import write_peft
 from pmetal.models import hub
 from pmetal.models.adapter import CONFIG_FILE
 from pmetal.models.adapter_import import read_adapter
+from pmetal.models.files import companion_files
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +73,8 @@ def export_run(
             write_peft(partial, adapter, base, hub.read_config(source), qlora=qlora, vision=vision)
         else:
             kept = write_fused(partial, source, adapter, dtype, for_hub=format == "hf", qlora=qlora)
-            _copy_tokenizer(source, partial, trust_remote_code)
+            for file in companion_files(source, with_code=trust_remote_code):
+                shutil.copyfile(file, partial / file.name)
         card = model_card(format, base, settings, dtype, kept)
         (partial / "README.md").write_text(card, encoding="utf-8")
         finders.unlink(missing_ok=True)
@@ -107,11 +109,3 @@ def _base_of(run: Path) -> str:
     if config:
         raise InputError(f"{run} does not name its base model. Give it as --model.")
     return str(run)
-
-
-def _copy_tokenizer(source: Path, target: Path, with_code: bool) -> None:
-    """By name, since a full run's folder also holds its logs."""
-    for pattern in (*hub.STANDARD_FILES, "*.tiktoken", "LICENSE*", *["*.py"] * with_code):
-        for file in source.glob(pattern):
-            if file.is_file() and not file.name.endswith(".index.json"):
-                shutil.copyfile(file, target / file.name)

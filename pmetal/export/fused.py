@@ -18,9 +18,10 @@ from pmetal.errors import InputError
 from pmetal.export import layout
 from pmetal.models import hub
 from pmetal.models.adapter import Adapter
+from pmetal.models.families import family_of
 from pmetal.models.layer_names import LayerIndex, expert_path
 from pmetal.models.loading import QLORA, quantise_model
-from pmetal.models.tensors import Tensors
+from pmetal.models.tensors import Tensors, write_tensors
 
 
 def write_fused(
@@ -29,8 +30,8 @@ def write_fused(
     """Writes the weights and config.json, and returns the part of the update that they kept."""
     config = hub.read_config(source)
     tensors, is_mlx = _read(source, config)
-    if not is_mlx:
-        tensors = layout.round_norms_as_loaded(tensors, config["model_type"])
+    if family_of(config).offset_norms and not is_mlx:
+        tensors = layout.round_norms_as_loaded(tensors)
     if qlora:
         _round_as_qlora_did(tensors, source, config)
     tensors = {
@@ -39,7 +40,7 @@ def write_fused(
     }
     _settle_tied_head(tensors, config)
     if for_hub and is_mlx:
-        tensors = layout.to_hub_layout(tensors, config["model_type"])
+        tensors = layout.to_hub_layout(tensors, config)
     updates = _updates(adapter, tensors) if adapter else {}
 
     stored = {name: _as_stored(name, tensor, dtype) for name, tensor in tensors.items()}
@@ -56,7 +57,7 @@ def write_fused(
                 error += typing.cast(float, mx.square(shard[name] - exact).sum().item())
                 total += typing.cast(float, mx.square(update).sum().item())
             mx.eval(shard[name])
-        layout.save_tensors(folder / file, shard, "mlx" if is_mlx and not for_hub else "pt")
+        write_tensors(folder / file, shard, "mlx" if is_mlx and not for_hub else "pt")
     layout.write_index(folder, shards, size)
     (folder / "config.json").write_text(json.dumps(_as_float(config, dtype), indent=2) + "\n")
     if adapter is None:
@@ -108,7 +109,7 @@ def _round_as_qlora_did(tensors: Tensors, source: Path, config: dict[str, Any]) 
 
 def _settle_tied_head(tensors: Tensors, config: dict[str, Any]) -> None:
     """Given both a head and tied embeddings, transformers and mlx-lm may choose differently."""
-    if config["model_type"] == "gemma3_text" and "lm_head.weight" in tensors:
+    if family_of(config).saved_head_wins and "lm_head.weight" in tensors:
         config["tie_word_embeddings"] = False
     elif config.get("tie_word_embeddings"):
         tensors.pop("lm_head.weight", None)

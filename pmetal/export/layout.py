@@ -3,44 +3,40 @@
 import json
 import logging
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 
 from pmetal.errors import InputError
+from pmetal.models.families import family_of
+from pmetal.models.files import INDEX_FILE
 from pmetal.models.layer_names import expert_path, in_language_model
 from pmetal.models.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
-# mlx-lm and transformers name and store these families' tensors alike.
-SAME_NAMES = ("llama", "mistral", "smollm3", "phi3", "qwen2", "qwen3", "gemma2", "gemma3_text")
 SHARD_BYTES = 2 * 2**30  # also about the most that is in memory at once
 
 
-def to_hub_layout(tensors: Tensors, family: str) -> Tensors:
-    if family in SAME_NAMES:
+def to_hub_layout(tensors: Tensors, config: dict[str, Any]) -> Tensors:
+    layout = family_of(config).hub_layout
+    if layout == "same":
         return tensors
-    if family == "qwen3_moe":
+    if layout == "stacked_experts":
         return _unstacked(tensors)
-    if family == "qwen3_5":
+    if layout == "qwen3_5":
         return _from_qwen3_5(tensors)
     raise InputError(
-        f"These {family} weights are in MLX's layout, and the way back to the Hub's is not known "
-        "for that family. Use --format mlx."
+        f"These {config['model_type']} weights are in MLX's layout, and the way back to the Hub's "
+        "is not known for that family. Use --format mlx."
     )
 
 
-def round_norms_as_loaded(tensors: Tensors, family: str) -> Tensors:
+def round_norms_as_loaded(tensors: Tensors) -> Tensors:
     """mlx-lm adds 1 to Qwen3.5's norms in their stored type, so training saw them rounded."""
     names = filter(_is_offset_norm, filter(in_language_model, tensors))
     rounded = {name: (tensors[name] + 1).astype(mx.float32) - 1 for name in names}
-    return tensors | rounded if family == "qwen3_5" else tensors
-
-
-def save_tensors(path: Path, tensors: Tensors, format: str) -> None:
-    """Through a Python file, so that a full disk is an `OSError`."""
-    with path.open("wb") as file:
-        mx.save_safetensors(file, tensors, {"format": format})
+    return tensors | rounded
 
 
 def plan_shards(tensors: Tensors) -> dict[str, list[str]]:
@@ -62,7 +58,7 @@ def write_index(folder: Path, shards: dict[str, list[str]], size: int) -> None:
     if len(shards) > 1:
         places = {name: file for file, names in shards.items() for name in names}
         index = {"metadata": {"total_size": size}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
 
 
 def _unstacked(tensors: Tensors) -> Tensors:

@@ -6,30 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from pmetal.errors import InputError
-from pmetal.export.layout import SAME_NAMES, save_tensors
 from pmetal.models.adapter import CONFIG_FILE, Adapter
 from pmetal.models.adapter_import import PEFT_PREFIX, PEFT_WEIGHTS_FILE
+from pmetal.models.families import family_of
 from pmetal.models.layer_names import ending, expert_path, in_language_model
+from pmetal.models.tensors import write_tensors
 
 logger = logging.getLogger(__name__)
-
-_TEXT_BLOCKS = dict.fromkeys((*SAME_NAMES, "qwen3_moe", "qwen3_5"), "model.layers") | {
-    "gemma3": "model.language_model.layers"
-}
-_VISION_BLOCKS = dict.fromkeys(("idefics3", "smolvlm"), "model.text_model.layers") | dict.fromkeys(
-    ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3"), "model.language_model.layers"
-)
 
 
 def write_peft(
     folder: Path, adapter: Adapter, base: str, config: dict[str, Any], *, qlora: bool, vision: bool
 ) -> None:
-    family = config["model_type"]
-    blocks = (_VISION_BLOCKS if vision else _TEXT_BLOCKS).get(family)
+    blocks = family_of(config).vision_blocks if vision else family_of(config).text_blocks
     if blocks is None:
         raise InputError(
-            f"The names that transformers gives the layers of {family} are not known here. "
-            "Use --format hf or mlx."
+            f"The names that transformers gives the layers of {config['model_type']} are not "
+            "known here. Use --format hf or mlx."
         )
     if qlora or "quantization" in config:
         logger.warning(
@@ -70,5 +63,5 @@ def write_peft(
         "target_modules": sorted(targets),
         "inference_mode": True,
     }
-    save_tensors(folder / PEFT_WEIGHTS_FILE, tensors, "pt")
+    write_tensors(folder / PEFT_WEIGHTS_FILE, tensors, "pt")
     (folder / CONFIG_FILE).write_text(json.dumps(peft_config, indent=2) + "\n")

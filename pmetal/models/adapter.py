@@ -7,7 +7,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from pmetal.files import write_atomically
-from pmetal.models.tensors import tensor_bytes
+from pmetal.models.tensors import write_tensors
 
 WEIGHTS_FILE = "adapters.safetensors"
 CONFIG_FILE = "adapter_config.json"
@@ -43,5 +43,5 @@ def write_adapter(folder: Path, adapter: Adapter, model: str, blocks: int) -> No
         },
     }
     folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / WEIGHTS_FILE, tensor_bytes(adapter.weights))
+    write_tensors(folder / WEIGHTS_FILE, adapter.weights)
     write_atomically(folder / CONFIG_FILE, json.dumps(config, indent=2) + "\n")

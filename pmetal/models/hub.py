@@ -14,29 +14,11 @@ from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError, safe_open
 
 from pmetal.errors import InputError
+from pmetal.models.files import INDEX_FILE, STANDARD_FILES
 
-# What is asked for by name when the Hub, or a mirror of it, will not list a repository.
-STANDARD_FILES = (
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-    "model.safetensors.index.json",
-)
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 _WEIGHTS = "model*.safetensors"  # all that mlx-lm reads
-_INDEX = "model.safetensors.index.json"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)\.safetensors")
 _LISTING_TIMEOUT_S = 10
@@ -85,7 +67,7 @@ def weight_bytes(model: str, folder: Path) -> int | None:
     files = weight_files(folder)
     if files and not _missing_shards(files):
         return sum(_tensor_bytes(file) for file in files)
-    if total := (read_optional(folder, _INDEX).get("metadata") or {}).get("total_size"):
+    if total := (read_optional(folder, INDEX_FILE).get("metadata") or {}).get("total_size"):
         return int(total)
     try:
         return hf.get_hf_file_metadata(hf.hf_hub_url(model, "model.safetensors")).size
@@ -136,13 +118,13 @@ def _fetch(model: str, weights: bool, trust_remote_code: bool) -> Path:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    fetch_all(STANDARD_FILES if listed is None else _matching(listed, *_SMALL_FILES))
+    fetch_all((*STANDARD_FILES, INDEX_FILE) if listed is None else _matching(listed, *_SMALL_FILES))
     if trust_remote_code:
         fetch_all(_own_code(folder) if listed is None else _matching(listed, "*.py"))
     _check_small_files(model, folder, trust_remote_code)  # before gigabytes are spent on it
 
     if listed is None:
-        listed = set(read_optional(folder, _INDEX).get("weight_map", {}).values())
+        listed = set(read_optional(folder, INDEX_FILE).get("weight_map", {}).values())
         if not listed and (weight_files(folder) or _exists(model, "model.safetensors")):
             listed = {"model.safetensors"}
         listed = listed or {name for name in _PICKLES if _exists(model, name)}

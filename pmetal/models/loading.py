@@ -11,6 +11,7 @@ from mlx_lm.utils import load_model
 
 from pmetal.config.sections import ModelSettings
 from pmetal.errors import InputError
+from pmetal.models.families import can_pack
 from pmetal.models.lora import LoRAState
 from pmetal.models.pack import Pack
 from pmetal.models.packed import PackedModel
@@ -79,15 +80,14 @@ def quantise_model(model: nn.Module) -> None:
 
 
 def _route(model: nn.Module, config: dict[str, Any]) -> PackedModel | UnbatchedModel:
-    family = config["model_type"]
-    if family in PackedModel.FAMILIES and "model_file" not in config:
+    if can_pack(config):
         network = PackedModel(model, LoRAState())
         if _gives_the_models_logits(network):
             return network
     logger.warning(
         "This %s model takes the plain route: batched decoding, shared prompts, the chunked head, "
         "quantised KV and speculation are off.",
-        family,
+        config["model_type"],
     )
     return UnbatchedModel(model, LoRAState())
 

@@ -15,6 +15,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from pmetal.models.families import FAMILIES
 from pmetal.models.head import Head
 from pmetal.models.lora import LoRAState
 from pmetal.records import Prompt
@@ -56,11 +57,6 @@ class Embedded:
 class PackedModel:
     """The text policy. A vision policy overrides `embed` and `call_block`."""
 
-    FAMILIES = frozenset(
-        {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe"}
-        | {"gemma3", "gemma3_text"}
-    )
-
     def __init__(self, model: nn.Module, lora_state: LoRAState) -> None:
         self.model, self.lora_state = model, lora_state
         text = getattr(model, "language_model", model)
@@ -100,7 +96,7 @@ class PackedModel:
 
     def embed(self, ids: mx.array, spans: Sequence[Span]) -> Embedded:
         h = self.decoder.embed_tokens(ids[:, None])
-        if self.model.model_type.startswith("gemma3"):
+        if FAMILIES[self.model.model_type].scales_embeddings:
             h *= mx.array(h.shape[-1] ** 0.5, mx.bfloat16).astype(h.dtype)
         ranges = [np.arange(span.start, span.start + span.length, dtype=np.int32) for span in spans]
         return Embedded(h, mx.array(np.concatenate(ranges)))

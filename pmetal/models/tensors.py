@@ -1,13 +1,15 @@
-"""Named tensors as safetensors bytes, so that Python does the writing and sees its errors."""
+"""Writes safetensors files."""
 
-import io
+from pathlib import Path
 
 import mlx.core as mx
+
+from pmetal.files import open_atomically
 
 Tensors = dict[str, mx.array]
 
 
-def tensor_bytes(tensors: Tensors) -> bytes:
-    buffer = io.BytesIO()
-    mx.save_safetensors(buffer, dict(sorted(tensors.items())), {"format": "mlx"})
-    return buffer.getvalue()
+def write_tensors(path: Path, tensors: Tensors, format: str = "mlx") -> None:
+    """Writes atomically, through a Python file, so that a full disk raises an `OSError`."""
+    with open_atomically(path) as file:
+        mx.save_safetensors(file, dict(sorted(tensors.items())), {"format": format})

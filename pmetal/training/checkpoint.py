@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 import shutil
 import typing
 from collections.abc import Mapping
@@ -15,7 +14,7 @@ import mlx.core as mx
 
 from pmetal.errors import InputError
 from pmetal.files import write_atomically
-from pmetal.models.tensors import Tensors
+from pmetal.models.tensors import Tensors, write_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -77,19 +76,6 @@ def load_checkpoint(run: Path) -> Checkpoint | None:
 
 def newest_step(run: Path) -> int:
     return max(map(_step, _newest_first(run)), default=0)
-
-
-def write_tensors(path: Path, tensors: Tensors) -> None:
-    """Atomically, and with no copy in memory. Python does the writing, and so sees its errors."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            mx.save_safetensors(file, dict(sorted(tensors.items())), {"format": "mlx"})
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _write_state(folder: Path, checkpoint: Checkpoint, digests: Mapping[str, str]) -> None:

@@ -12,6 +12,7 @@ from pmetal.config.commands import TrainingSettings
 from pmetal.config.folders import CONFIG_FILE, free_folders, newest_folder
 from pmetal.errors import InputError
 from pmetal.models import adapter
+from pmetal.models.files import companion_files
 from pmetal.reporting.logs import COMPLETIONS, METRICS
 from pmetal.training import checkpoint
 
@@ -24,13 +25,6 @@ _LOCK_FILE = ".lock"
 _RUN_FILES = (
     *(SUMMARY_FILE, *RESULT_FILES, adapter.CONFIG_FILE, BEST_FOLDER),
     *(checkpoint.FOLDER, METRICS, COMPLETIONS, CONFIG_FILE),
-)
-# Copied beside a whole model. Left behind, one would be read as part of the next run's model.
-_BESIDE_MODEL = (
-    *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "merges.txt"),
-    *("added_tokens.json", "special_tokens_map.json", "processor_config.json"),
-    *("preprocessor_config.json", "video_preprocessor_config.json"),
 )
 
 
@@ -59,8 +53,9 @@ def clear(folder: Path) -> None:
     if (folder / CONFIG_FILE).exists():
         for tracker in ("tensorboard", "wandb"):
             shutil.rmtree(folder / tracker, ignore_errors=True)
-        for name in _BESIDE_MODEL if (folder / MODEL_FILE).exists() else ():
-            (folder / name).unlink(missing_ok=True)
+        if (folder / MODEL_FILE).exists():  # or they would be read as part of the next run's model
+            for file in (folder / "config.json", *_copied_from_the_base(folder)):
+                file.unlink(missing_ok=True)
     for path in _run_files(folder):
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
@@ -109,6 +104,16 @@ def _hold(folder: Path) -> Iterator[bool]:
         for path in made:
             with contextlib.suppress(OSError, ValueError):  # only an empty one goes
                 path.rmdir()
+
+
+def _copied_from_the_base(folder: Path) -> list[Path]:
+    """A Python file is the base model's only if a config names it. Any other may be the user's."""
+    configs = [file.read_bytes() for file in folder.glob("*config.json")]
+    return [
+        file
+        for file in companion_files(folder, with_code=True)
+        if file.suffix != ".py" or any(f'"{file.stem}.'.encode() in config for config in configs)
+    ]
 
 
 def _upwards(folder: Path) -> list[Path]:

@@ -12,9 +12,9 @@ from mlx_lm.utils import _get_classes, load_config, load_model
 
 from pmetal.config.sections import ModelSettings
 from pmetal.errors import InputError
+from pmetal.models.families import can_pack
 from pmetal.models.loading import QLORA
 from pmetal.models.lora import target_layers
-from pmetal.models.packed import PackedModel
 from pmetal.ops import device
 
 Config = dict[str, Any]
@@ -58,7 +58,6 @@ class Sizes:
         model = _build(folder, config, settings, sees)
         text = getattr(model, "language_model", model)
         shape = _text_config(config) | vars(getattr(text, "args", text))
-        family = config["model_type"]
         if config.get("tie_word_embeddings", shape.get("tie_word_embeddings")):
             text.pop("lm_head", None)  # some families build one, and drop it as they load
 
@@ -88,8 +87,8 @@ class Sizes:
             weight_bytes=int(sum(n * (packed.get(name) or width) for name, n in tensors.items())),
             lora_parameters=sum(_lora_parameters(modules[path].weight) for path in adapted),
             is_quantised=bool(scheme),
-            is_plain=not sees and (family not in PackedModel.FAMILIES or "model_file" in config),
-            has_gelu=family.startswith("gemma") or "gelu" in activation,
+            is_plain=not sees and not can_pack(config),
+            has_gelu=config["model_type"].startswith("gemma") or "gelu" in activation,
             widens_adapter=dtype == "float16" or (width == 2 and has_experts),
         )
 

@@ -11,14 +11,12 @@ from pmetal.errors import InputError
 from pmetal.files import write_atomically
 from pmetal.models import hub
 from pmetal.models.adapter import Adapter, write_adapter
+from pmetal.models.files import companion_files
 from pmetal.models.policy import Policy
-from pmetal.models.tensors import Tensors
-from pmetal.training.checkpoint import write_tensors
-from pmetal.training.folder import MODEL_FILE, SUMMARY_FILE
+from pmetal.models.tensors import Tensors, write_tensors
+from pmetal.training.folder import MODEL_FILE
 
 logger = logging.getLogger(__name__)
-
-_BESIDE_WEIGHTS = {".json", ".txt", ".jinja", ".model", ".tiktoken", ".py"}
 
 
 def make_trainable(policy: Policy, settings: TrainingSettings, start: Adapter | None) -> None:
@@ -47,10 +45,8 @@ def write_result(policy: Policy, name: str, source: Path, folder: Path, weights:
     # In float32: rounding to bfloat16 would drop most of what small steps have learned.
     frozen = dict(tree_flatten(policy.model.parameters()))
     write_tensors(folder / MODEL_FILE, frozen | weights)
-    skipped = {SUMMARY_FILE, "config.json", "model.safetensors.index.json"}
-    for file in source.iterdir():
-        if file.suffix in _BESIDE_WEIGHTS and file.name not in skipped and file.is_file():
-            write_atomically(folder / file.name, file.read_bytes())
+    for file in companion_files(source, with_code=True):
+        write_atomically(folder / file.name, file.read_bytes())
     config = hub.read_config(source)
     config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
     write_atomically(folder / "config.json", json.dumps(config, indent=2))

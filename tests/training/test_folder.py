@@ -1,3 +1,4 @@
+import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -95,3 +96,19 @@ def test_a_folder_that_would_be_harmed_or_cannot_be_made_is_refused():
         with pytest.raises(InputError, match=message), claimed(**given):
             pass
     assert sorted(path.name for path in Path().iterdir()) == ["file", "model", "nowhere"]
+
+
+def test_overwrite_removes_all_that_a_full_run_copied_and_none_of_the_users_code(tmp_path):
+    base = shutil.copytree(runs.model(), tmp_path / "base")
+    config = json.loads((base / "config.json").read_text())
+    config["auto_map"] = {"AutoModel": "modeling_own.Model"}
+    (base / "config.json").write_text(json.dumps(config))
+    copied = ["modeling_own.py", "own.tiktoken", "LICENSE"]
+    for name in copied:
+        (base / name).touch()
+    runs.start(tmp_path, model=str(base), train_mode="full", max_steps=1)
+    assert all((tmp_path / "run" / name).exists() for name in copied)
+    (tmp_path / "run/my_reward.py").touch()
+    runs.start(tmp_path, overwrite=True, max_steps=1)
+    assert not any((tmp_path / "run" / name).exists() for name in [*copied, "tokenizer.json"])
+    assert (tmp_path / "run/my_reward.py").exists()

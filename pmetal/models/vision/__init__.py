@@ -6,9 +6,6 @@ from pmetal.errors import InputError
 
 FEATURE_CACHE_BYTES = 512 * 2**20  # the most that encoded images hold on the device
 
-QWEN_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
-IDEFICS_FAMILIES = ("idefics3", "smolvlm")
-
 
 def require_extra() -> None:
     if not (find_spec("mlx_vlm") and find_spec("PIL")):

@@ -13,7 +13,7 @@ from PIL import Image
 from pmetal.data.images import Size, bounded, read_image, read_size
 from pmetal.errors import InputError
 from pmetal.models import hub
-from pmetal.models.vision import IDEFICS_FAMILIES, QWEN_FAMILIES
+from pmetal.models.families import family_of
 from pmetal.records import ImageSource
 
 Config = dict[str, Any]
@@ -139,9 +139,9 @@ class IdeficsProcessor(Processor):
         return math.ceil(width / self._tile), math.ceil(height / self._tile)
 
 
-_PROCESSORS: dict[str, type[QwenProcessor | IdeficsProcessor]] = {
-    **dict.fromkeys(QWEN_FAMILIES, QwenProcessor),
-    **dict.fromkeys(IDEFICS_FAMILIES, IdeficsProcessor),
+_PROCESSORS: dict[str | None, type[QwenProcessor | IdeficsProcessor]] = {
+    "qwen": QwenProcessor,
+    "idefics": IdeficsProcessor,
 }
 
 
@@ -149,7 +149,7 @@ def load_processor(folder: Path, name: str, max_size: int) -> Processor:
     """Refuses a model that is of no family that we know."""
     config = hub.read_config(folder)
     family, known = config["model_type"], "Qwen2-VL, Qwen2.5-VL, Qwen3-VL, SmolVLM or Idefics3"
-    if not config.get("vision_config") or family not in _PROCESSORS:
+    if not config.get("vision_config") or family_of(config).image_processor is None:
         kind = "a vision model that --vlm cannot train" if config.get("vision_config") else None
         raise InputError(
             f"{name} is {kind or 'a text model'} ({family}). "
@@ -158,7 +158,7 @@ def load_processor(folder: Path, name: str, max_size: int) -> Processor:
     options = hub.read_optional(folder, "processor_config.json").get("image_processor")
     options = options or hub.read_optional(folder, "preprocessor_config.json")
     try:
-        return _PROCESSORS[family](config, options, max_size)
+        return _PROCESSORS[family_of(config).image_processor](config, options, max_size)
     except (KeyError, TypeError) as error:
         raise InputError(
             f"{name} does not say how its images are prepared ({error!r}). Copy in "

@@ -11,10 +11,11 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from pmetal.models import hub
+from pmetal.models.families import family_of
 from pmetal.records import Message
 from pmetal.rewards.model.encoders import EncoderClassifier
 from pmetal.rewards.model.inputs import Encoded, InputFormat
-from pmetal.rewards.model.reward_model import BATCH_TOKENS, ENCODERS
+from pmetal.rewards.model.reward_model import BATCH_TOKENS
 from pmetal.rewards.reward import Verdict
 
 Request = tuple[str | list[Message], list[str]]  # a prompt and its completions
@@ -56,7 +57,7 @@ def load(folder: Path, template: str | None, max_length: int) -> Callable[[Reque
     model = _load_model(folder, config)
     limit = min(max_length, config.get("max_position_embeddings") or max_length)
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    form = InputFormat(tokenizer, template, limit, pairs=config["model_type"] in ENCODERS)
+    form = InputFormat(tokenizer, template, limit, pairs=family_of(config).is_encoder)
 
     def score(request: Request) -> list[Verdict]:
         prompt, completions = request
@@ -78,7 +79,7 @@ def _load_model(folder: Path, config: dict[str, Any]) -> nn.Module:
     weights: dict[str, Any] = {}
     for file in hub.weight_files(folder):
         weights |= cast(dict[str, mx.array], mx.load(str(file)))
-    is_encoder = config["model_type"] in ENCODERS
+    is_encoder = family_of(config).is_encoder
     labels = weights["classifier.weight" if is_encoder else "score.weight"].shape[0]
     model = (EncoderClassifier if is_encoder else DecoderClassifier)(config, labels)
     weights = model.sanitize(weights)

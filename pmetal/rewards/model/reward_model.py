@@ -8,15 +8,18 @@ from typing import Any
 
 from pmetal.config.sections import RewardSettings
 from pmetal.errors import InputError
+from pmetal.models.families import FAMILIES, family_of
 from pmetal.records import Group, Problem
 from pmetal.rewards.reward import Progress, Reward, Verdict
 from pmetal.rewards.worker import CallError, Worker
 
 BATCH_TOKENS = 16384  # a larger group takes several passes, so that the memory plan holds
 _FIELDS = {"prompt", "completion"}
-_DECODERS = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
-ENCODERS = {"bert": "Bert", "distilbert": "DistilBert"}
-_CLASSES = {k: f"{v}ForSequenceClassification" for k, v in (_DECODERS | ENCODERS).items()}
+_CLASSES = {
+    name: f"{family.classifier}ForSequenceClassification"
+    for name, family in FAMILIES.items()
+    if family.classifier
+}
 
 
 class RewardModel(Reward):
@@ -87,7 +90,7 @@ def _inspect(name: str) -> Path:
     config = hub.read_config(hub.locate(name, weights=False))
     _check_architecture(name, config)  # before the weights are downloaded
     folder = hub.locate(name)
-    head = "classifier.weight" if config["model_type"] in ENCODERS else "score.weight"
+    head = "classifier.weight" if family_of(config).is_encoder else "score.weight"
     for file in hub.weight_files(folder):
         tensors: Any = safe_open(file, "numpy")
         if head in tensors.keys():  # noqa: SIM118  (not a dict)
