@@ -22,7 +22,7 @@ from pmetal.engine.sequence import Request
 from pmetal.models.vision.features import FeatureCache
 from pmetal.objective.advantages import advantages
 from pmetal.objective.batch import minibatches
-from pmetal.ops import device, dispatch
+from pmetal.ops import device, registry
 from pmetal.records import Completion, Group, Problem
 from pmetal.training.optimiser import Optimiser, OptimiserState
 from pmetal.training.preflight import ModelFiles
@@ -80,7 +80,7 @@ def main(model: str, tokens: int) -> None:
         model=model, vlm=True, dataset=str(PICTURE), max_completion_length=tokens
     )
     files = ModelFiles.find(settings)
-    dispatch.settle()
+    registry.check_kernels()
     policy = files.load()
     policy.add_lora(settings.lora_r, settings.lora_alpha, None, settings.seed)
     step(files, policy, 1)  # compiles what both use

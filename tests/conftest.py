@@ -13,7 +13,7 @@ import pmetal  # noqa: F401  (loads BLAS, which has to come before MLX)
 import mlx.core as mx
 
 from pmetal.files import cache_folder
-from pmetal.ops import device, dispatch, trials
+from pmetal.ops import check, device, dispatch
 
 os.environ["MLX_ENABLE_TF32"] = "0"  # or an M5's float32 products are off by 1e-3
 tempfile.tempdir = os.path.realpath(tempfile.gettempdir())  # on a Mac, /var is a link
@@ -42,7 +42,7 @@ def untimed_kernels(tmp_path_factory):
             patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))  # subprocesses'
             own = tmp_path_factory.mktemp("trials")
             patch.setattr(dispatch, "cache_folder", lambda: own)
-            patch.setattr(trials, "speedup", lambda variant: 2.0)
+            patch.setattr(check, "speedup", lambda kernel, variant: 2.0)
         yield
 
 

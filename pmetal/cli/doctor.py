@@ -34,12 +34,19 @@ def doctor(as_json: bool) -> None:
 def _examine() -> dict[str, Any]:
     import psutil
 
-    from pmetal.ops import device, dispatch, trials
+    from pmetal.ops import device, dispatch, registry
 
-    variants = [v for vs in trials.VARIANTS.values() for v in vs] if device.on_gpu() else []
+    variants = (
+        [v for kernel in registry.KERNELS.values() for v in kernel.variants]
+        if device.on_gpu()
+        else []
+    )
     hidden = not variants or not sys.stderr.isatty()
     with click.progressbar(variants, label="Trying kernels", file=sys.stderr, hidden=hidden) as bar:
-        tried = {variant: dispatch.try_afresh(variant) for variant in bar}
+        tried = {
+            variant: dispatch.run_check(registry.KERNELS[variant.kernel], variant)
+            for variant in bar
+        }
     lost = {variant.kernel for variant, trial in tried.items() if trial.objection}
     macos = platform.mac_ver()[0]
     return {
@@ -52,7 +59,9 @@ def _examine() -> dict[str, Any]:
             "working_set_gb": device.working_set_bytes() / 1e9,
         },
         "blas": {"name": blas.load(), "gflops": device.blas_gflops()},
-        "kernels": {k: "metal" if tried and k not in lost else "twin" for k in dispatch.KERNELS},
+        "kernels": {
+            k: "metal" if tried and k not in lost else registry.FALLBACK for k in registry.KERNELS
+        },
         "trials": [
             {"kernel": variant.kernel, "variant": str(variant), **dataclasses.asdict(trial)}
             for variant, trial in tried.items()
@@ -78,7 +87,7 @@ def _render(report: dict[str, Any]) -> str:
     lines = [f"{label:<10}{text}" for label, text in facts.items()] + [""]
     if not report["trials"]:
         lines.append(
-            "No Apple GPU: the Metal kernels were not run. Their plain-MLX twins are in use."
+            "No Apple GPU: the Metal kernels were not run. Their plain-MLX fallbacks are in use."
         )
         return "\n".join(lines)
     lines.append(f"{'kernel':<11}{'error':<9}{'speed':<8}{'result':<8}variant")
@@ -89,4 +98,4 @@ def _render(report: dict[str, Any]) -> str:
         lines.append(f"{trial['kernel']:<11}{error:<9}{speed:<8}{result:<8}{trial['variant']}")
         if trial["fault"]:
             lines.append(f"{'':<11}{trial['fault']}")
-    return "\n".join([*lines, "", "Error and speed are against the kernel's plain-MLX twin."])
+    return "\n".join([*lines, "", "Error and speed are against the kernel's plain-MLX fallback."])

@@ -1,7 +1,6 @@
 """KV storage: one slot for each owner, plain or quantised, written in place."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import replace
 
 import mlx.core as mx
 
@@ -92,7 +91,7 @@ class KVCache:
 
         for layer, kv in list(self.layers.items()):
             if kept:
-                self.layers[layer] = replace(kv, keys=moved(kv.keys), values=moved(kv.values))
+                self.layers[layer] = kv._replace(keys=moved(kv.keys), values=moved(kv.values))
             else:
                 del self.layers[layer]
         self.slots = {owner: slot for slot, owner in enumerate(self.slots)}

@@ -1,1 +1,1 @@
-"""Each Metal kernel's binding beside its plain-MLX twin, and the choice between them."""
+"""Each Metal kernel's binding beside its plain-MLX fallback, and the choice between them."""

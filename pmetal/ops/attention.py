@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from pmetal.ops import dispatch, metal
+from pmetal.ops.check import Kernel
 
 _THREADS = 256  # as in attention.metal
 _MOST_HEADS = 4  # query heads that one threadgroup holds in registers
@@ -16,8 +18,7 @@ _MOST_HEADS = 4  # query heads that one threadgroup holds in registers
 Stored = tuple[mx.array, ...]
 
 
-@dataclass(frozen=True)
-class KV:
+class KV(NamedTuple):
     keys: Stored
     values: Stored
     bits: int | None = None
@@ -61,9 +62,10 @@ def decode_attention(
     """
     if unsupported := _unsupported(queries, prefix, suffix):
         dispatch.decline("attention", unsupported)
-    elif dispatch.use_metal(_variant_for(queries, prefix, suffix)):
-        return fused(queries, prefix, prefix_table, suffix, suffix_table, scale, window)
-    return twin(queries, prefix, prefix_table, suffix, suffix_table, scale, window)
+    function = (
+        fallback if unsupported else dispatch.choose(KERNEL, _variant_for(queries, prefix, suffix))
+    )
+    return function(queries, prefix, prefix_table, suffix, suffix_table, scale, window)
 
 
 def variant(
@@ -137,7 +139,7 @@ def _unsupported(queries: mx.array, prefix: KV, suffix: KV) -> str | None:
     return None
 
 
-def twin(
+def fallback(
     queries: mx.array,
     prefix: KV,
     prefix_table: SlotTable,
@@ -212,3 +214,38 @@ def _visible(prefix: SlotTable, suffix: SlotTable, window: int | None) -> mx.arr
         seen = np.hstack([(p < before) & (p >= first), (s < own) & (before + s >= first)])
         suffix._masks[key] = None if seen.all() else mx.array(seen[:, None, None])
     return suffix._masks[key]
+
+
+def _random_arguments(template: dict[str, Any], rows: int, full_size: bool) -> list[Any]:
+    random = np.random.default_rng(0)
+    size, kv_heads, capacity = template["SIZE"], *((4, 256) if full_size else (2, 150))
+
+    def normal(*shape: int) -> mx.array:
+        return mx.array(random.standard_normal(shape, np.float32)).astype(template["T"])
+
+    def part(name: str, slots: list[int]) -> tuple[KV, SlotTable]:
+        bits, group = template[f"{name}_BITS"], template[f"{name}_GROUP"]
+        plain = [normal(max(slots) + 1, kv_heads, capacity, size) for _ in range(2)]
+        keys, values = (tuple(mx.quantize(x, group, bits)) if bits else (x,) for x in plain)
+        lengths = random.integers(capacity // 2 if full_size else 1, capacity + 1, len(slots))
+        return KV(keys, values, bits or None, group), SlotTable(slots, lengths.tolist())
+
+    return [
+        normal(rows, kv_heads * template["REPEATS"], size),
+        *part("PREFIX", [row // 8 for row in range(rows)]),
+        *part("SUFFIX", list(range(rows))),
+        size**-0.5,
+        None if full_size or rows == 1 else 100,
+    ]
+
+
+_VARIANTS = [
+    variant(mx.bfloat16, 128, 2),
+    variant(mx.bfloat16, 256, 4),
+    variant(mx.float16, 80, 1),
+    variant(mx.float32, 64, 3),
+    variant(mx.bfloat16, 128, 2, (8, 8), (64, 64)),
+    variant(mx.bfloat16, 64, 7, (4, 4), (64, 64)),
+    variant(mx.float16, 32, 8, (2, 2), (32, 32)),
+]
+KERNEL = Kernel(fused, fallback, _random_arguments, _VARIANTS)

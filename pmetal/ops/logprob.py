@@ -1,8 +1,12 @@
 """The chosen token's log-prob and the entropy of softmax(logits / temperature), in float32."""
 
+from typing import Any
+
 import mlx.core as mx
+import numpy as np
 
 from pmetal.ops import dispatch, metal
+from pmetal.ops.check import FLOAT_TYPES, Kernel
 
 LANES = 512  # a row of logits is summed in this many interleaved parts
 LOWEST = -1e30  # stands in for a masked logit, since 0 * inf is NaN
@@ -16,8 +20,8 @@ def token_logprobs(
     `with_gradient` adds the backward pass: d log-prob / d logits, [rows, vocab], in their type.
     The kernel has no derivative of its own, so call this inside an `mx.custom_function`.
     """
-    use_metal = logits.size and dispatch.use_metal(variant(logits.dtype, with_gradient))
-    return (fused if use_metal else twin)(logits, tokens, temperature, with_gradient)
+    function = dispatch.choose(KERNEL, variant(logits.dtype, with_gradient))
+    return (function if logits.size else fallback)(logits, tokens, temperature, with_gradient)
 
 
 def variant(dtype: mx.Dtype, with_gradient: bool) -> metal.Variant:
@@ -46,7 +50,7 @@ def fused(
     return results if with_gradient else results[:2]
 
 
-def twin(
+def fallback(
     logits: mx.array, tokens: mx.array, temperature: float, with_gradient: bool
 ) -> list[mx.array]:
     shifted = shift(logits, mx.array(temperature))
@@ -78,3 +82,20 @@ def as_lanes(x: mx.array, fill: float) -> mx.array:
 def lane_sums(x: mx.array) -> mx.array:
     """On the CPU, one float32 sum over a whole vocabulary is off by 2e-4; two stages are not."""
     return as_lanes(x, 0).sum(1)
+
+
+def random_logits(random: np.random.Generator, rows: int, full_size: bool) -> mx.array:
+    values = 3 * random.standard_normal((rows, 151936 if full_size else 4501), np.float32)
+    values[:, 1::4] = -np.inf
+    return mx.array(values)
+
+
+def _random_arguments(template: dict[str, Any], rows: int, full_size: bool) -> list[Any]:
+    random = np.random.default_rng(0)
+    logits = random_logits(random, rows, full_size).astype(template["T"])
+    tokens = mx.array(4 * random.integers(0, 1000, rows), mx.int32)
+    return [logits, tokens, 0.7, template["GRADIENT"]]
+
+
+_VARIANTS = [variant(dtype, flag) for dtype in FLOAT_TYPES for flag in (True, False)]
+KERNEL = Kernel(fused, fallback, _random_arguments, _VARIANTS)

@@ -4,10 +4,14 @@ The Gumbel-max trick, in two stages: first a lane of the vocabulary by its total
 a token within that lane. The draw is exact, and needs some 800 noise values in place of 150,000.
 """
 
+from typing import Any
+
 import mlx.core as mx
+import numpy as np
 
 from pmetal.ops import dispatch, metal
-from pmetal.ops.logprob import LANES, as_lanes, lane_sums, shift
+from pmetal.ops.check import FLOAT_TYPES, Kernel
+from pmetal.ops.logprob import LANES, as_lanes, lane_sums, random_logits, shift
 from pmetal.ops.noise import gumbel
 
 
@@ -19,8 +23,8 @@ def sample_tokens(
     `keys` is [rows, 2] uint32. `temperatures` (above 0) and `cutoffs` are float32 [rows]. A logit
     below its row's cutoff is never drawn, and still counts in the log-prob's normaliser.
     """
-    use_metal = logits.size and dispatch.use_metal(variant(logits.dtype, cutoffs is not None))
-    return (fused if use_metal else twin)(logits, keys, temperatures, cutoffs)
+    function = dispatch.choose(KERNEL, variant(logits.dtype, cutoffs is not None))
+    return (function if logits.size else fallback)(logits, keys, temperatures, cutoffs)
 
 
 def variant(dtype: mx.Dtype, with_cutoffs: bool) -> metal.Variant:
@@ -45,7 +49,7 @@ def fused(
     )
 
 
-def twin(
+def fallback(
     logits: mx.array, keys: mx.array, temperatures: mx.array, cutoffs: mx.array | None
 ) -> list[mx.array]:
     shifted = shift(logits, temperatures[:, None])
@@ -62,3 +66,15 @@ def twin(
     depth = mx.argmax(mx.log(inside) + gumbel(keys, candidates + LANES), -1)
     tokens = (lane + LANES * depth).astype(mx.int32)
     return [tokens, mx.take_along_axis(shifted, tokens[:, None], -1)[:, 0] - log_mass]
+
+
+def _random_arguments(template: dict[str, Any], rows: int, full_size: bool) -> list[Any]:
+    random = np.random.default_rng(0)
+    logits = random_logits(random, rows, full_size).astype(template["T"])
+    keys = mx.array(random.integers(0, 2**32, (rows, 2), np.uint32))
+    temperatures = mx.array(random.uniform(0.5, 2, rows), mx.float32)
+    return [logits, keys, temperatures, mx.full(rows, 6.0) if template["CUTOFFS"] else None]
+
+
+_VARIANTS = [variant(dtype, flag) for dtype in FLOAT_TYPES for flag in (False, True)]
+KERNEL = Kernel(fused, fallback, _random_arguments, _VARIANTS)

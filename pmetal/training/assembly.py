@@ -15,7 +15,7 @@ from pmetal.distributed import consistency
 from pmetal.files import write_atomically
 from pmetal.models.adapter_import import read_adapter
 from pmetal.models.policy import Policy
-from pmetal.ops import dispatch
+from pmetal.ops import registry
 from pmetal.reporting.reporter import Reporter, RunFacts
 from pmetal.training import resuming
 from pmetal.training.checkpoint import Checkpoint
@@ -64,7 +64,7 @@ def assemble(
     desk = None
     if job.folder:
         reporter = stack.enter_context(_open_folder(job, job.folder, config, progress.step))
-        reporter.start({**job.facts(), "kernels": dispatch.choices(), "version": __version__})
+        reporter.start({**job.facts(), "kernels": registry.choices(), "version": __version__})
         writer = functools.partial(write_result, policy, config["model"], course.model.folder)
         desk = Desk(job.folder, reporter, writer, constants, start)
     updater = Updater(
@@ -83,7 +83,7 @@ def _load_policy(job: Job, checkpoint: Checkpoint | None) -> Policy:
     """As it was before the first step, which is the reference."""
     settings = job.settings
     job.plan.enforce()
-    dispatch.settle()
+    registry.check_kernels()
     policy = job.course.model.load(quantise=settings.train_mode == "qlora")
     if checkpoint:
         start = resuming.saved_start(checkpoint)

@@ -17,7 +17,7 @@ from pmetal.engine.build import build_engine, check_draft_model
 from pmetal.engine.scheduler import Budget
 from pmetal.errors import InputError, RunError
 from pmetal.models.adapter_import import read_adapter
-from pmetal.ops import device, dispatch
+from pmetal.ops import device, registry
 from pmetal.ops.noise import key_of
 from pmetal.records import Group, ScoredGroup
 from pmetal.reporting.progress import counting
@@ -136,7 +136,7 @@ def _try_each_side(
     work = Work(longest, settings.max_completion_length, samples, at_once)
     plan = plan_memory(model.folder, settings, work)
     plan.enforce()
-    dispatch.settle()
+    registry.check_kernels()
     policy = model.load(quantise=bool(settings.quantise))
     sides: dict[str, contextlib.AbstractContextManager[None]] = {"base": policy.as_reference()}
     if settings.adapter:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pmetal.config.commands import TrainingSettings
 from pmetal.errors import Interrupted, PmetalError, RunError
-from pmetal.ops import device, dispatch
+from pmetal.ops import device, registry
 from pmetal.training.checkpoint import newest_step
 from pmetal.training.job import Job, Summary
 from pmetal.training.journal import Journal
@@ -27,7 +27,7 @@ def summary_of(job: Job, journal: Journal, stopper: Stopper) -> Summary:
         "ok": False,
         **job.facts(),
         "steps": done.step,
-        "kernels": dispatch.choices(),
+        "kernels": registry.choices(),
         "train_loss": done.loss_sum / done.step if done.step else None,
         "reward_mean": done.reward_sum / done.rewarded_steps if done.rewarded_steps else None,
         "held_out": _held_out(journal),

@@ -15,7 +15,7 @@ from pmetal.distributed.world import World
 from pmetal.errors import InputError
 from pmetal.models.adapter import write_adapter
 from pmetal.models.adapter_import import read_adapter
-from pmetal.ops import device, dispatch
+from pmetal.ops import device, registry
 from pmetal.reporting.reporter import check_metrics_path, check_trackers
 from pmetal.server import require_http
 from pmetal.training import resuming
@@ -83,7 +83,7 @@ def prepare(
         check_trackers(settings)
         check_metrics_path(settings)
     if settings.require_fused_logp:
-        dispatch.require_fused_logp()
+        registry.require_fused_logp()
     checkpoint = resuming.find_checkpoint(folder, world) if settings.resume else None
     if settings.adapter and not checkpoint:
         read_adapter(settings.adapter)  # to refuse a bad one now

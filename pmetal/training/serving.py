@@ -10,7 +10,7 @@ from pmetal.models import hub
 from pmetal.models.adapter_import import read_adapter
 from pmetal.models.chat import Chat
 from pmetal.models.loading import load_policy
-from pmetal.ops import dispatch
+from pmetal.ops import registry
 from pmetal.server.addresses import http_url
 from pmetal.server.http_thread import HTTPThread, bind
 from pmetal.server.routes import Routes, server_key
@@ -30,7 +30,7 @@ def serving(settings: ServeSettings) -> Iterator[tuple[str, AsyncEngine]]:
         work = Work(settings.max_seq_len, settings.max_completion_length, 1, settings.max_requests)
         plan = plan_memory(folder, settings, work)
         plan.enforce()
-        dispatch.settle()
+        registry.check_kernels()
         folder = hub.locate(settings.model, trust_remote_code=trust)
         policy = load_policy(folder, settings, bool(settings.quantise))
         if settings.adapter:

@@ -9,7 +9,7 @@ from unittest import mock
 
 import mlx.core as mx
 
-from pmetal.ops import device, dispatch, metal, trials
+from pmetal.ops import check, device, dispatch, metal
 from tests.emulator.kernel import EmulatedKernel
 
 REAL_GPU = mx.metal.is_available()
@@ -37,17 +37,17 @@ def pretend_mac(**replaced):
 def forget_choices():
     """As in a new process."""
     dispatch._passed.clear()
-    dispatch._replaced.clear()
-    dispatch._declined.clear()
+    dispatch.replaced.clear()
+    dispatch.declined.clear()
     metal._build.cache_clear()
 
 
 @contextlib.contextmanager
-def as_gpu(with_trials=False):
+def as_gpu(with_checks=False):
     """Inside, pmetal believes that it is on a Mac and runs its kernels: emulated, or for real.
 
     Yields a Counter of launches by kernel. Each kernel is taken to be right and twice as fast as
-    its twin; `with_trials` has it checked first, as on a user's machine. A KV buffer that MLX
+    its fallback; `with_checks` has it checked first, as on a user's machine. A KV buffer that MLX
     would have to copy is an AssertionError.
     """
     launches = collections.Counter()
@@ -68,11 +68,11 @@ def as_gpu(with_trials=False):
         if not REAL_GPU:
             stack.enter_context(pretend_mac())
             patch(metal, "mx", _Overlay(fast=SimpleNamespace(metal_kernel=EmulatedKernel)))
-        if not with_trials:
-            patch(dispatch, "_recall", lambda variant: dispatch.Trial(None, 0.0, 2.0))
+        if not with_checks:
+            patch(dispatch, "_recall", lambda variant: dispatch.KernelCheck(None, 0.0, 2.0))
         cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         patch(dispatch, "cache_folder", lambda: cache)
-        patch(trials, "speedup", lambda variant: 2.0)
+        patch(check, "speedup", lambda kernel, variant: 2.0)
         patch(metal, "launch", counted)
         forget_choices()
         stack.callback(forget_choices)

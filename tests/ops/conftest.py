@@ -5,10 +5,10 @@ from pmetal.ops import metal
 from tests.emulator import as_gpu
 
 
-@pytest.fixture(params=["twin", "kernel"])
+@pytest.fixture(params=["fallback", "kernel"])
 def either(request):
     """Runs a test of a public function twice, and checks that the second time used a kernel."""
-    if request.param == "twin":
+    if request.param == "fallback":
         with mx.stream(mx.cpu):
             yield request.param
     else:

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from pmetal.ops import dispatch
+from pmetal.ops import registry
 from pmetal.ops.attention import KV, SlotTable, decode_attention
 from tests.emulator import as_gpu
 
@@ -78,7 +78,7 @@ def test_quantised_kv_equals_its_dequantised_values(either, bits, group):
     ("dtype", "bits"), [(mx.bfloat16, None), (mx.float16, None), (mx.bfloat16, 8)], ids=str
 )
 def test_sixteen_bit_types_are_right_to_their_rounding(either, dtype, bits):
-    # The kernel rounds once. The twin rounds every product, and on a CPU every partial sum.
+    # The kernel rounds once. The fallback rounds every product, and on a CPU every partial sum.
     roundings = 2 if either == "kernel" else 8
     check(case(dtype, 128, 2, (bits, bits)), roundings * mx.finfo(dtype).eps)
 
@@ -104,10 +104,10 @@ def test_one_reach_serves_layers_with_different_windows(either):
     ("settings", "reason"),
     [({"size": 16}, "size of 16"), ({"size": 512}, "size of 512"), ({"bits": (6, 6)}, "6-bit")],
 )
-def test_what_the_kernel_does_not_take_goes_to_the_twin_with_one_line(settings, reason, caplog):
+def test_what_the_kernel_does_not_take_goes_to_the_fallback_with_one_line(settings, reason, caplog):
     with as_gpu() as launches, caplog.at_level(logging.INFO, "pmetal"):
         check(case(**settings), tolerance=5e-3)
         check(case(**settings), tolerance=5e-3)
-        assert dispatch.choices()["attention"] == "twin" and not launches
+        assert registry.choices()["attention"] == "twin" and not launches
     (line,) = caplog.messages
     assert reason in line

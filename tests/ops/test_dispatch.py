@@ -1,14 +1,15 @@
 import io
 import math
 import shutil
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
 
 from pmetal.errors import InputError
-from pmetal.ops import dispatch, logprob, metal, trials
+from pmetal.ops import check, dispatch, logprob, metal, registry
+from pmetal.ops.check import speedup as timed_speedup
 from pmetal.ops.logprob import token_logprobs
-from pmetal.ops.trials import speedup as timed_speedup
 from tests.emulator import as_gpu, forget_choices, pretend_mac
 
 WRONG = ("entropies[row] = log_mass -", "entropies[row] = log_mass +")
@@ -17,7 +18,7 @@ UNIFORM = -math.log(600)
 
 @pytest.fixture
 def launches():
-    with as_gpu(with_trials=True) as counted:
+    with as_gpu(with_checks=True) as counted:
         yield counted
 
 
@@ -26,18 +27,18 @@ def use_logprob():
     assert (logprobs.item(), entropies.item()) == pytest.approx((UNIFORM, -UNIFORM))
 
 
-def test_a_cpu_uses_the_twins_and_refuses_to_require_the_kernel():
+def test_a_cpu_uses_the_fallbacks_and_refuses_to_require_the_kernel():
     with mx.stream(mx.cpu):
-        assert dispatch.choices() == {"logprob": "twin", "sample": "twin", "attention": "twin"}
+        assert registry.choices() == {"logprob": "twin", "sample": "twin", "attention": "twin"}
         with pytest.raises(InputError, match="needs an Apple GPU"):
-            dispatch.require_fused_logp()
+            registry.require_fused_logp()
 
 
 def test_right_and_fast_kernels_are_chosen_in_silence(launches, caplog):
-    dispatch.settle()
+    registry.check_kernels()
     assert launches == {"logprob": 2, "sample": 2, "attention": 2}
-    assert dispatch.choices() == {"logprob": "metal", "sample": "metal", "attention": "metal"}
-    dispatch.require_fused_logp()
+    assert registry.choices() == {"logprob": "metal", "sample": "metal", "attention": "metal"}
+    registry.require_fused_logp()
     assert not caplog.messages
 
 
@@ -50,28 +51,28 @@ def test_right_and_fast_kernels_are_chosen_in_silence(launches, caplog):
         (("", ""), 0.8, "0.80 times the speed"),
     ],
 )
-def test_a_failing_kernel_gives_way_to_its_twin_with_one_line(
+def test_a_failing_kernel_gives_way_to_its_fallback_with_one_line(
     mutate, monkeypatch, caplog, edit, speedup, reason
 ):
     mutate("logprob", *edit)
-    with as_gpu(with_trials=True) as launches, monkeypatch.context() as patch:
-        patch.setattr(trials, "speedup", lambda v: speedup if v.kernel == "logprob" else 2.0)
+    with as_gpu(with_checks=True) as launches, monkeypatch.context() as patch:
+        patch.setattr(check, "speedup", lambda _, v: speedup if v.kernel == "logprob" else 2.0)
         use_logprob()
         launches.clear()
         use_logprob()
         assert not launches
-        assert dispatch.choices() == {"logprob": "twin", "sample": "metal", "attention": "metal"}
+        assert registry.choices() == {"logprob": "twin", "sample": "metal", "attention": "metal"}
         with pytest.raises(InputError, match=reason):
-            dispatch.require_fused_logp()
+            registry.require_fused_logp()
     (line,) = caplog.messages
     assert "logprob kernel" in line and "\n" not in line
 
 
-def test_a_trial_is_remembered_until_the_chip_mlx_or_the_source_changes(launches, mutate):
+def test_a_check_is_remembered_until_the_chip_mlx_or_the_source_changes(launches, mutate):
     def is_tried():
         forget_choices()
         launches.clear()
-        dispatch.use_metal(logprob.variant(mx.float32, True))
+        dispatch.choose(logprob.KERNEL, logprob.variant(mx.float32, True))
         return bool(launches)
 
     assert is_tried() and not is_tried()
@@ -107,36 +108,35 @@ def test_first_use_may_be_inside_a_backward_pass(launches, wrap):
 
     gradient = mx.grad(wrap(lambda x: chosen(2 * x).sum()))(mx.zeros((1, 10)))
     assert gradient[0, :2].tolist() == pytest.approx([-0.2, 1.8])
-    assert launches["logprob"] >= 6 and not dispatch._replaced
+    assert launches["logprob"] >= 6 and not dispatch.replaced
 
 
-def test_the_kernel_has_run_before_the_cpu_is_given_its_twin(monkeypatch):
+def test_the_kernel_has_run_before_the_cpu_is_given_its_fallback(monkeypatch):
     results, pending = [], io.StringIO()
 
     def lazy_kernel(*arguments):
-        results.extend(logprob.twin(*arguments))
+        results.extend(logprob.fallback(*arguments))
         return results
 
-    def twin(*arguments):
+    def fallback(*arguments):
         mx.export_to_dot(pending, *results)
-        return logprob.twin(*arguments)
+        return logprob.fallback(*arguments)
 
-    monkeypatch.setattr(trials, "_functions", lambda variant: (lazy_kernel, twin))
-    variant = logprob.variant(mx.float32, False)
-    trials._errors(variant, trials._arguments(variant, 1, full_size=False))
+    kernel = replace(logprob.KERNEL, fused=lazy_kernel, fallback=fallback)
+    check._errors(kernel, kernel.random_arguments({"T": mx.float32, "GRADIENT": False}, 1, False))
     assert pending.getvalue() and "->" not in pending.getvalue()
 
 
-def test_a_trial_leaves_the_runs_random_numbers_alone(launches):
+def test_a_check_leaves_the_runs_random_numbers_alone(launches):
     mx.random.seed(0)
     expected = mx.random.uniform().item()
     mx.random.seed(0)
-    dispatch.settle()
+    registry.check_kernels()
     assert mx.random.uniform().item() == expected
 
 
-@pytest.mark.parametrize("kernel", dispatch.KERNELS)
-def test_speedup_is_the_twins_time_over_the_kernels(monkeypatch, kernel):
+@pytest.mark.parametrize("kernel", registry.KERNELS)
+def test_speedup_is_the_fallbacks_time_over_the_kernels(monkeypatch, kernel):
     clock = [0.0]
 
     def costing(seconds):
@@ -147,9 +147,9 @@ def test_speedup_is_the_twins_time_over_the_kernels(monkeypatch, kernel):
 
         return function
 
-    monkeypatch.setattr(trials, "_functions", lambda variant: (costing(2), costing(6)))
-    monkeypatch.setattr(trials, "perf_counter", lambda: clock[0])
-    assert timed_speedup(trials.VARIANTS[kernel][0]) == 3
+    kernel = replace(registry.KERNELS[kernel], fused=costing(2), fallback=costing(6))
+    monkeypatch.setattr(check, "perf_counter", lambda: clock[0])
+    assert timed_speedup(kernel, kernel.variants[0]) == 3
 
 
 def test_the_source_is_found_inside_an_installed_package(tmp_path, monkeypatch, request):

@@ -1,11 +1,12 @@
 import json
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
 from click.testing import CliRunner
 
 from pmetal.cli.main import main
-from pmetal.ops import dispatch, logprob, trials
+from pmetal.ops import check, logprob, registry
 from tests.emulator import as_gpu, forget_choices
 
 
@@ -15,10 +16,9 @@ def doctor(*flags):
 
 @pytest.fixture
 def few_variants(monkeypatch):
-    variants = {kernel: variants[:1] for kernel, variants in trials.VARIANTS.items()}
-    monkeypatch.setattr(
-        trials, "VARIANTS", variants | {"logprob": [logprob.variant(mx.float32, True)]}
-    )
+    variants = {name: kernel.variants[:1] for name, kernel in registry.KERNELS.items()}
+    for name, few in (variants | {"logprob": [logprob.variant(mx.float32, True)]}).items():
+        monkeypatch.setitem(registry.KERNELS, name, replace(registry.KERNELS[name], variants=few))
 
 
 def test_on_a_cpu_it_says_that_no_kernel_ran():
@@ -31,7 +31,7 @@ def test_on_a_cpu_it_says_that_no_kernel_ran():
 
 
 def test_on_a_gpu_every_variant_is_tried_and_right():
-    with as_gpu(with_trials=True):
+    with as_gpu(with_checks=True):
         result = doctor("--json")
     report = json.loads(result.stdout)
     assert [trial["fault"] for trial in report["trials"]] == [None] * 19
@@ -40,7 +40,7 @@ def test_on_a_gpu_every_variant_is_tried_and_right():
 
 def test_a_wrong_kernel_is_named_and_exits_1(few_variants, mutate):
     mutate("logprob", "entropies[row] = log_mass", "entropies[row] = 0.0f * INFINITY")
-    with as_gpu(with_trials=True):
+    with as_gpu(with_checks=True):
         text, as_json = doctor(), doctor("--json")
     assert text.exit_code == as_json.exit_code == 1 and not json.loads(as_json.stdout)["ok"]
     assert text.stdout.count("WRONG") == 1 and "logprob: twin, sample: metal" in text.stdout
@@ -48,12 +48,12 @@ def test_a_wrong_kernel_is_named_and_exits_1(few_variants, mutate):
 
 
 def test_a_slow_kernel_is_no_failure_and_a_second_look_can_restore_it(few_variants):
-    with as_gpu(with_trials=True):
+    with as_gpu(with_checks=True):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(trials, "speedup", lambda variant: 0.5)
+            patch.setattr(check, "speedup", lambda kernel, variant: 0.5)
             result = doctor()
         assert result.exit_code == 0 and result.stdout.count("0.50x   slower") == 3
-        assert set(dispatch.choices().values()) == {"twin"}
+        assert set(registry.choices().values()) == {"twin"}
         doctor()
         forget_choices()
-        assert set(dispatch.choices().values()) == {"metal"}
+        assert set(registry.choices().values()) == {"metal"}

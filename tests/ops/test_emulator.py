@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 
-from pmetal.ops import attention, logprob, trials
+from pmetal.ops import attention, check, logprob, registry
 from tests.emulator import REAL_GPU, as_gpu
 from tests.emulator.compiler import CLANG, KernelError
 
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(REAL_GPU, reason="a Mac runs the kernels on its 
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 VARIANTS = {
     "logprob": logprob.variant(mx.bfloat16, True),
-    "sample": trials.VARIANTS["sample"][0],
+    "sample": registry.KERNELS["sample"].variants[0],
     "attention": attention.variant(mx.float32, 32, 2),
 }
 LINTED = pytest.mark.skipif(not CLANG, reason="only clang keeps address spaces apart")
@@ -46,7 +46,8 @@ def test_a_mutant_is_caught(mutate, kernel, old, new, complaint):
     mutate(kernel, old, new)
     variant = VARIANTS[kernel]
     with as_gpu(), pytest.raises(KernelError, match=complaint):
-        trials._errors(variant, trials._arguments(variant, 1, full_size=False))
+        kernel = registry.KERNELS[variant.kernel]
+        check._errors(kernel, kernel.random_arguments(dict(variant.template), 1, False))
 
 
 def test_a_kernel_has_no_derivative_as_on_a_mac():

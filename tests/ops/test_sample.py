@@ -54,7 +54,7 @@ def test_frequencies_pass_a_chi_squared_test(either, likely, temperature, cutoff
     ("rows", "vocab", "dtype"),
     [(64, 5000, mx.bfloat16), (9, 1500, mx.float16), (9, 5, mx.float32), (1, 270_000, mx.float32)],
 )
-def test_the_kernel_draws_the_twins_tokens(rows, vocab, dtype, with_cutoffs):
+def test_the_kernel_draws_the_fallbacks_tokens(rows, vocab, dtype, with_cutoffs):
     random = np.random.default_rng(0)
     values = random.normal(0, 2, (rows, vocab))
     values[:, 1::3] = -np.inf
@@ -64,7 +64,7 @@ def test_the_kernel_draws_the_twins_tokens(rows, vocab, dtype, with_cutoffs):
     arguments = (logits, keys(rows), mx.array(random.uniform(0.3, 2, rows)), cutoffs)
     with as_gpu():
         tokens, logprobs = sample.fused(*arguments)
-    expected = sample.twin(*arguments)
+    expected = sample.fallback(*arguments)
     assert tokens.tolist() == expected[0].tolist()
     np.testing.assert_allclose(logprobs, expected[1], atol=1e-5)
 
