@@ -24,14 +24,23 @@ from pmetal.config.sections import (
 )
 
 
-class InputSettings(ModelSettings, DataSettings, PromptSettings, VisionSettings):
-    """What every command that shows rows to a model has."""
+class ModelCommandSettings(ModelSettings):
+    """The settings of every command that runs a model."""
+
+    command: ClassVar[str]
+
+    @property
+    def quantises(self) -> bool:
+        """Whether the model is quantised to 4 bits as it loads."""
+        return getattr(self, "train_mode", "") == "qlora" or bool(getattr(self, "quantise", None))
+
+
+class InputSettings(ModelCommandSettings, DataSettings, PromptSettings, VisionSettings):
+    """The settings of every command that shows a dataset's rows to a model."""
 
 
 class TrainingSettings(InputSettings, RunSettings, WeightSettings, WatchSettings, SamplingSettings):
     """What both training commands have."""
-
-    command: ClassVar[str]
 
     @model_validator(mode="after")
     def _agrees(self) -> Self:
@@ -103,6 +112,8 @@ class QuantiseSettings(Section):
 
 
 class EvalSettings(InputSettings, QuantiseSettings, GroupSettings, EngineSettings):
+    command = "eval"
+
     split: str = setting("", "Which split, or slice: test[:100]. Default: test, else validation.")
     reasoning_rewards: bool = setting(False, "Ask for a thinking block and then an answer.")
     num_generations: int = setting(4, "Samples for each problem: the largest k of pass@k.", ge=1)
@@ -115,9 +126,11 @@ class EvalSettings(InputSettings, QuantiseSettings, GroupSettings, EngineSetting
 
 
 class ServeSettings(
-    ModelSettings, QuantiseSettings, PromptSettings, SamplingSettings, EngineSettings
+    ModelCommandSettings, QuantiseSettings, PromptSettings, SamplingSettings, EngineSettings
 ):
     """Server"""
+
+    command = "serve"
 
     host: str = setting("127.0.0.1", "Where to listen. Any but loopback needs a key.", min_length=1)
     port: int = setting(8080, "0 takes any that is free.", ge=0, le=65535)

@@ -34,9 +34,10 @@ def flag(name: str) -> str:
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
-    def section(self, kind: type[S]) -> S:
-        """One section of a command's settings, for a package that needs no more."""
-        return kind.model_construct(**{name: getattr(self, name) for name in kind.model_fields})
+    def section(self, kind: type[S], **changes: Any) -> S:
+        """Just one section of these settings. A setting that this command lacks has its default."""
+        own = {name: value for name, value in self if name in kind.model_fields}
+        return kind.model_construct(**own | changes)
 
 
 class ModelSettings(Section):

@@ -70,7 +70,7 @@ def assemble(
     updater = Updater(
         *(policy, optimiser, course.algorithm, world),
         temperature=course.temperature,
-        pass_tokens=plan.pass_tokens,
+        micro_batch_tokens=plan.micro_batch_tokens,
         recompute=plan.recompute,
         seed=settings.seed,
         logit_rows=plan.logit_rows,

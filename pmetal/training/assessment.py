@@ -16,6 +16,7 @@ from pmetal.distributed.world import World
 from pmetal.engine.build import build_engine, check_draft_model
 from pmetal.engine.scheduler import Budget
 from pmetal.errors import InputError, RunError
+from pmetal.memory.plan import BatchShape, plan_memory
 from pmetal.models.adapter_import import read_adapter
 from pmetal.ops import device, registry
 from pmetal.ops.noise import key_of
@@ -25,7 +26,6 @@ from pmetal.rewards.scorer import Scorer, choose_rewards
 from pmetal.rollout.source import DatasetSource
 from pmetal.training.estimates import LEVEL, interval, paired_p_value, pass_at
 from pmetal.training.evaluation import try_all
-from pmetal.training.plan import Work, plan_memory
 from pmetal.training.preflight import ModelFiles, likely_longest, prompt_size, usable_rows
 
 logger = logging.getLogger(__name__)
@@ -133,7 +133,7 @@ def _try_each_side(
         read_adapter(settings.adapter)  # to refuse a bad one before the weights are fetched
     longest = max(chat.lengths(likely_longest(problems, prompt_size)))
     at_once = min(len(problems), math.ceil(Budget.max_seqs / samples))
-    work = Work(longest, settings.max_completion_length, samples, at_once)
+    work = BatchShape(longest, settings.max_completion_length, samples, at_once)
     plan = plan_memory(model.folder, settings, work)
     plan.enforce()
     registry.check_kernels()

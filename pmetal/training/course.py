@@ -10,6 +10,7 @@ from pmetal.config.sections import EngineSettings
 from pmetal.data.dataset import Dataset, load_dataset
 from pmetal.distributed.world import World
 from pmetal.engine.build import build_engine, check_draft_model
+from pmetal.memory.plan import BatchShape, MemoryPlan
 from pmetal.models.policy import Policy
 from pmetal.objective.presets import Algorithm
 from pmetal.ops.noise import key_of
@@ -22,7 +23,6 @@ from pmetal.training.evaluation import Evaluator
 from pmetal.training.experience import Experience
 from pmetal.training.held_out import HeldOut, has_gold
 from pmetal.training.lesson import Teacher
-from pmetal.training.plan import Plan, Work
 from pmetal.training.preflight import (
     ModelFiles,
     likely_longest,
@@ -41,7 +41,7 @@ class Course(Protocol):
     temperature: float
     model: ModelFiles
     dataset: Dataset
-    work: Work
+    work: BatchShape
 
     @property
     def method(self) -> str: ...
@@ -50,7 +50,7 @@ class Course(Protocol):
         """For `--dry-run`: the first prompt, and the lengths of some."""
 
     def begin(
-        self, policy: Policy, plan: Plan, world: World, total_steps: int
+        self, policy: Policy, plan: MemoryPlan, world: World, total_steps: int
     ) -> tuple[Teacher, Evaluator | None]: ...
 
 
@@ -65,7 +65,7 @@ class Reinforcement:
         check_draft_model(self.model.chat, settings, settings)
         self.dataset = usable_rows(dataset, self.model, self._scorer)
         self._held_out = HeldOut.of(settings, self.model, self.dataset, self._scorer, stack)
-        self.work = Work(
+        self.work = BatchShape(
             _longest_prompt(self.model, self.dataset, self._held_out),
             settings.max_completion_length,
             settings.num_generations,
@@ -76,7 +76,7 @@ class Reinforcement:
         return _preview(self.model, self.dataset)
 
     def begin(
-        self, policy: Policy, plan: Plan, world: World, total_steps: int
+        self, policy: Policy, plan: MemoryPlan, world: World, total_steps: int
     ) -> tuple[Teacher, Evaluator | None]:
         settings, chat = self._settings, self.model.chat
         engine = build_engine(policy, chat, settings, settings, plan.rollout)
@@ -109,13 +109,13 @@ class Imitation:
         longest = max(len(self.model.chat.reply_ids(problem)) for problem in wordiest)
         longest = max(longest, settings.max_completion_length if self._held_out else 0)
         prompt = _longest_prompt(self.model, self.dataset, self._held_out)
-        self.work = Work(prompt, longest, 1, settings.prompts_per_step)
+        self.work = BatchShape(prompt, longest, 1, settings.prompts_per_step)
 
     def preview(self) -> tuple[str, list[int]]:
         return _preview(self.model, self.dataset)
 
     def begin(
-        self, policy: Policy, plan: Plan, world: World, total_steps: int
+        self, policy: Policy, plan: MemoryPlan, world: World, total_steps: int
     ) -> tuple[Teacher, Evaluator | None]:
         settings, chat = self._settings, self.model.chat
         teacher = Demonstrations(

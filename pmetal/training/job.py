@@ -13,6 +13,7 @@ from pmetal.config.commands import GrpoSettings, TrainingSettings, TrainSettings
 from pmetal.distributed import consistency
 from pmetal.distributed.world import World
 from pmetal.errors import InputError
+from pmetal.memory.plan import MemoryPlan, plan_memory
 from pmetal.models.adapter import write_adapter
 from pmetal.models.adapter_import import read_adapter
 from pmetal.ops import device, registry
@@ -21,7 +22,6 @@ from pmetal.server import require_http
 from pmetal.training import resuming
 from pmetal.training.checkpoint import Checkpoint
 from pmetal.training.course import Course, Imitation, Reinforcement
-from pmetal.training.plan import Plan, plan_memory
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Job:
     world: World
     folder: Path | None  # only the first rank has one
     course: Course
-    plan: Plan
+    plan: MemoryPlan
 
     @property
     def total_steps(self) -> int:
@@ -116,7 +116,7 @@ def _choose_course(
 
 def _resumed_plan(
     settings: TrainingSettings, course: Course, world: World, checkpoint: Checkpoint
-) -> Plan:
+) -> MemoryPlan:
     """The checkpoint's, if it fits: a default budget follows free memory, and plans round apart."""
     with tempfile.TemporaryDirectory() as scratch:
         if start := resuming.saved_start(checkpoint):  # plans read a folder, which may be gone

@@ -3,20 +3,10 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from pmetal.memory.plan import JOIN_UP_TO, pass_limit
 from pmetal.models.pack import Tree
 from pmetal.objective.batch import Sample
 from pmetal.records import Group, Turn
-
-# Past a few hundred positions a larger pass is no faster, and only takes more memory.
-JOIN_UP_TO = 512
-# So a long group is split, even where it fits, once running its prompt again costs next to nothing.
-SPLIT_FROM = 2048
-PROMPTS_A_PASS = 16
-
-
-def pass_limit(prompt_tokens: int) -> int:
-    """The most positions that a pass has, however much memory there is."""
-    return max(SPLIT_FROM, PROMPTS_A_PASS * prompt_tokens)
 
 
 def microbatches(samples: Sequence[Sample], limit: int) -> list[list[Sample]]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pmetal.config.commands import ServeSettings
 from pmetal.engine.async_engine import AsyncEngine
 from pmetal.engine.build import build_engine, check_draft_model
+from pmetal.memory.plan import BatchShape, plan_memory
 from pmetal.models import hub
 from pmetal.models.adapter_import import read_adapter
 from pmetal.models.chat import Chat
@@ -14,7 +15,6 @@ from pmetal.ops import registry
 from pmetal.server.addresses import http_url
 from pmetal.server.http_thread import HTTPThread, bind
 from pmetal.server.routes import Routes, server_key
-from pmetal.training.plan import Work, plan_memory
 
 
 @contextlib.contextmanager
@@ -27,7 +27,9 @@ def serving(settings: ServeSettings) -> Iterator[tuple[str, AsyncEngine]]:
         check_draft_model(chat, settings, settings)
         if settings.adapter:
             read_adapter(settings.adapter)  # to refuse a bad one before the weights are fetched
-        work = Work(settings.max_seq_len, settings.max_completion_length, 1, settings.max_requests)
+        work = BatchShape(
+            settings.max_seq_len, settings.max_completion_length, 1, settings.max_requests
+        )
         plan = plan_memory(folder, settings, work)
         plan.enforce()
         registry.check_kernels()

@@ -8,13 +8,13 @@ from pmetal.data.dataset import Dataset
 from pmetal.distributed.world import World
 from pmetal.engine.async_engine import AsyncEngine
 from pmetal.engine.build import build_engine, check_draft_model
+from pmetal.memory.plan import BatchShape, MemoryPlan
 from pmetal.models.policy import Policy
 from pmetal.ops.noise import key_of
 from pmetal.rollout.task_app.source import Seeds, TaskApp, TaskSource
 from pmetal.training.course import experience_of, scorer_for
 from pmetal.training.evaluation import Evaluator
 from pmetal.training.lesson import Teacher
-from pmetal.training.plan import Plan, Work
 from pmetal.training.preflight import ModelFiles
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class TaskCourse:
         self.model = ModelFiles.find(settings)
         check_draft_model(self.model.chat, settings, settings)
         self._app.listen(self.model.chat)
-        self.work = Work(
+        self.work = BatchShape(
             settings.max_seq_len,
             settings.max_completion_length,
             settings.num_generations,
@@ -48,7 +48,7 @@ class TaskCourse:
         return prompt.text, [len(prompt.ids)]
 
     def begin(
-        self, policy: Policy, plan: Plan, world: World, total_steps: int
+        self, policy: Policy, plan: MemoryPlan, world: World, total_steps: int
     ) -> tuple[Teacher, Evaluator | None]:
         settings, chat = self._settings, self.model.chat
         shared = (

@@ -42,7 +42,7 @@ class Updater:
     algorithm: Algorithm
     world: World
     temperature: float = 1.0
-    pass_tokens: int = 2**30
+    micro_batch_tokens: int = 2**30
     recompute: bool = False
     seed: int = 0
     logit_rows: int = LOGIT_ROWS
@@ -83,7 +83,7 @@ class Updater:
         """This rank's share. Without KL, a completion with no advantage has no gradient."""
         active = [sample for sample in batch if sample.advantage or self.algorithm.beta]
         passes = []
-        for samples in microbatches(self.world.share(active), self.pass_tokens):
+        for samples in microbatches(self.world.share(active), self.micro_batch_tokens):
             sampled = [x for s in samples for turn in s.completion.turns for x in turn.logprobs]
             inputs = LossInputs(sampler=mx.array(sampled, mx.float32) if sampled else None)
             pack = Pack(turns_by_group(samples))
@@ -119,7 +119,7 @@ class Updater:
 
     def _forward(self, one: Pass, differentiable: bool) -> tuple[mx.array, mx.array]:
         # An episode is never divided, and one with a context for each turn can outgrow the plan.
-        recompute = self.recompute or len(one.pack.ids) > self.pass_tokens
+        recompute = self.recompute or len(one.pack.ids) > self.micro_batch_tokens
         return self.policy.logprobs(
             one.pack,
             self.temperature,

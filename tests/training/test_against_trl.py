@@ -80,7 +80,9 @@ def errors(folder, preset, normaliser_factor=1, **plan):
 
 
 @pytest.mark.parametrize(
-    "plan", [{}, {"pass_tokens": 16, "recompute": True}], ids=["one pass", "small and recomputed"]
+    "plan",
+    [{}, {"micro_batch_tokens": 16, "recompute": True}],
+    ids=["one pass", "small and recomputed"],
 )
 @pytest.mark.parametrize("preset", cases.UPDATES)
 def test_unclipped_gradients_and_new_weights_are_trls(folder, preset, plan):

@@ -57,7 +57,7 @@ def naive_gradients(policy, groups=GROUPS, advantages=ADVANTAGES):
 def test_gradients_equal_the_naive_ones_however_the_work_is_cut(family):
     policy = tiny_policy(family)
     expected = naive_gradients(policy)
-    for options in ({}, {"recompute": True}, {"pass_tokens": 25}, {"pass_tokens": 1}):
+    for options in ({}, {"recompute": True}, {"micro_batch_tokens": 25}, {"micro_batch_tokens": 1}):
         assert relative_error(fast_gradients(policy, logit_rows=7, **options), expected) < 2e-5
 
 
@@ -94,15 +94,17 @@ def test_each_turn_is_trained_in_the_context_that_it_was_sampled_in(family):
     assert relative_error(fast_gradients(policy, groups, advantages), expected) < 2e-5
 
 
-@pytest.mark.parametrize(("pass_tokens", "recomputed"), [(18, False), (17, True)])
+@pytest.mark.parametrize(("micro_batch_tokens", "recomputed"), [(18, False), (17, True)])
 def test_an_episode_that_outgrows_the_planned_pass_is_checkpointed(
-    pass_tokens, recomputed, monkeypatch
+    micro_batch_tokens, recomputed, monkeypatch
 ):
     turns = [Turn(random_ids(8, seed), (5, 6), ()) for seed in range(2)]
     policy, seen = tiny_policy(), []
     logprobs = policy.logprobs
     monkeypatch.setattr(policy, "logprobs", lambda *a, **k: seen.append(k) or logprobs(*a, **k))
-    fast_gradients(policy, [group_of(turns[0].context, turns)], [[1.0]], pass_tokens=pass_tokens)
+    fast_gradients(
+        policy, [group_of(turns[0].context, turns)], [[1.0]], micro_batch_tokens=micro_batch_tokens
+    )
     assert [options["recompute"] for options in seen] == [recomputed]
 
 
@@ -121,7 +123,9 @@ def test_dropout_is_the_same_whatever_the_memory_plan(family):
     policy.network.lora_state.dropout = 0.3
     whole = fast_gradients(policy)
     assert relative_error(whole, without) > 0.1
-    assert relative_error(fast_gradients(policy, recompute=True, pass_tokens=20), whole) < 2e-5
+    assert (
+        relative_error(fast_gradients(policy, recompute=True, micro_batch_tokens=20), whole) < 2e-5
+    )
 
 
 def test_a_prompt_and_repeated_text_are_run_once():

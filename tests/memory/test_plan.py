@@ -9,14 +9,14 @@ import pytest
 from pmetal.config.commands import EvalSettings, GrpoSettings, ServeSettings, TrainSettings
 from pmetal.config.resolve import resolve
 from pmetal.errors import InputError
+from pmetal.memory.costs import UpdateCost
+from pmetal.memory.plan import BatchShape, plan_memory
+from pmetal.memory.shape import ModelShape, VisionShape
 from pmetal.models import head
 from pmetal.models.adapter import Adapter, write_adapter
 from pmetal.models.loading import load_policy
 from pmetal.ops import causal, device
 from pmetal.records import Group, Problem, Prompt, Turn
-from pmetal.training.footprint import Learning
-from pmetal.training.plan import Work, plan_memory
-from pmetal.training.sizes import Sizes, Tower
 from tests import tiny
 from tests.training import runs
 
@@ -73,7 +73,9 @@ def on_a_mac(tmp_path, monkeypatch):
         rows = {} if kind is ServeSettings else {"dataset": "rows.jsonl"}
         settings = kind(**{"model": model, "max_memory": MAC_16_GB} | rows | flags)
         shape = getattr(settings, "num_generations", 1), getattr(settings, "prompts_per_step", 32)
-        return plan_memory(tmp_path, settings, Work(prompt, settings.max_completion_length, *shape))
+        return plan_memory(
+            tmp_path, settings, BatchShape(prompt, settings.max_completion_length, *shape)
+        )
 
     return plan
 
@@ -102,10 +104,10 @@ def test_the_config_alone_gives_the_loaded_models_sizes(tmp_path, family, bits, 
     folder = tiny.checkpoint(family, bits=bits)
     shutil.copy(folder / "config.json", tmp_path)
     settings = settings_for(folder, dtype=dtype)
-    sizes = Sizes.read(tmp_path, settings, quantise)
+    sizes = ModelShape.read(tmp_path, settings, quantise)
     policy = load_policy(folder, settings, quantise)
     assert sizes.weight_bytes == size_of(policy.model.parameters())
-    assert sizes.is_plain == (family == tiny.PLAIN_FAMILY)
+    assert sizes.is_unbatched == (family == tiny.PLAIN_FAMILY)
     policy.add_lora(4, 8, None, 0)
     assert 4 * sizes.lora_parameters == sum(x.size for x in policy.weights.values())
 
@@ -120,7 +122,7 @@ def test_a_token_costs_what_the_cache_stores(family, bits):
         runner.begin(prefix)
         runner.prefill([(prefix, length)])
         stored.append(runner.nbytes)
-    plan = plan_memory(folder, settings, Work(8, 8, 2, 1))
+    plan = plan_memory(folder, settings, BatchShape(8, 8, 2, 1))
     assert plan.rollout.token_bytes == (stored[1] - stored[0]) / 4
 
 
@@ -145,8 +147,8 @@ def test_a_training_pass_takes_about_what_is_planned(recompute):
         mx.eval(mx.grad(loss)(policy.weights))
     finally:
         mx.set_memory_limit(limit)
-    sizes = Sizes.read(folder, settings_for(folder))
-    learning = Learning(sizes, Work(32, 32, 8, 1), 16 * sizes.lora_parameters, 16, False, 1)
+    sizes = ModelShape.read(folder, settings_for(folder))
+    learning = UpdateCost(sizes, BatchShape(32, 32, 8, 1), 16 * sizes.lora_parameters, 16, False, 1)
     planned = learning.training_pass(32 + 8 * 32, recompute)
     assert 0.4 < (mx.get_peak_memory() - before) / planned <= 1
 
@@ -167,14 +169,14 @@ def test_default_flags_fit_a_16_gb_mac(on_a_mac, flags):
     before = mx.get_active_memory()
     plan = on_a_mac(**flags)
     assert plan.peak_bytes <= plan.budget_bytes == MAC_16_GB * 1e9
-    assert plan.rows >= 4
+    assert plan.num_seqs >= 4
     assert mx.get_active_memory() - before < 1e6
 
 
 def test_scores_are_counted_where_mlx_does_not_fuse_attention(on_a_mac, monkeypatch):
     fused = on_a_mac()
     monkeypatch.setattr(causal, "has_fused_backward", lambda *shape: False)
-    assert on_a_mac().pass_tokens < fused.pass_tokens
+    assert on_a_mac().micro_batch_tokens < fused.micro_batch_tokens
 
 
 def test_mlx_fuses_attention_on_a_gpu_only():
@@ -184,7 +186,7 @@ def test_mlx_fuses_attention_on_a_gpu_only():
 def test_real_shapes_give_the_published_parameter_counts(on_a_mac, tmp_path):
     assert on_a_mac().parts["weights"] == pytest.approx(2 * 0.596e9, rel=0.01)
     text = on_a_mac(VISION, vlm=True).parts["weights"]
-    tower = Tower.read(tmp_path, Sizes.read(tmp_path, settings_for(tmp_path)), 336)
+    tower = VisionShape.read(tmp_path, ModelShape.read(tmp_path, settings_for(tmp_path)), 336)
     assert text + tower.weight_bytes == pytest.approx(2 * 2.21e9, rel=0.01)
 
 
@@ -195,9 +197,9 @@ def test_ample_budgets_give_one_plan(on_a_mac):
 def test_less_memory_means_fewer_rows_and_smaller_passes(on_a_mac):
     plans = [on_a_mac(max_memory=gb, max_completion_length=512) for gb in (12, 7, 4)]
     assert all(plan.peak_bytes <= plan.budget_bytes for plan in plans)
-    assert plans[0].rows == 32 > plans[2].rows
+    assert plans[0].num_seqs == 32 > plans[2].num_seqs
     assert plans[0].rollout.kv_bytes > plans[2].rollout.kv_bytes
-    assert plans[0].pass_tokens > plans[1].pass_tokens
+    assert plans[0].micro_batch_tokens > plans[1].micro_batch_tokens
     assert [plan.recompute for plan in plans] == [False, False, True]
 
 
@@ -208,7 +210,7 @@ def test_mlx_can_queue_work_where_the_weights_nearly_fill_the_budget(on_a_mac, k
         on_a_mac(max_memory=1, **flags)
     plan = on_a_mac(max_memory=least_budget(refusal), **flags)
     held = plan.parts["weights"] + plan.parts.get("training_state", 0)
-    kv = plan.rollout.kv_bytes if plan.rows else 0
+    kv = plan.rollout.kv_bytes if plan.num_seqs else 0
     assert plan.queue_limit_bytes >= held + max(kv, plan.parts.get("training_pass", 0) / 2)
     assert plan.queue_limit_bytes < plan.budget_bytes - plan.parts["process"]
 
@@ -216,7 +218,7 @@ def test_mlx_can_queue_work_where_the_weights_nearly_fill_the_budget(on_a_mac, k
 def test_checkpointing_is_chosen_where_running_a_long_prompt_again_costs_more(on_a_mac):
     flags = {"prompt": 1024, "max_completion_length": 128, "max_memory": 6.2}
     without = on_a_mac(gradient_checkpointing="off", **flags)
-    assert without.pass_tokens < 1024 + 4 * 128
+    assert without.micro_batch_tokens < 1024 + 4 * 128
     assert on_a_mac(**flags).recompute
 
 
@@ -251,7 +253,7 @@ def test_a_server_leaves_room_for_a_requests_own_top_p(on_a_mac):
 
 
 def test_an_adapter_keeps_its_rank_and_other_models_are_counted(tmp_path):
-    folder, work = tiny.checkpoint("qwen3"), Work(16, 16, 4, 2)
+    folder, work = tiny.checkpoint("qwen3"), BatchShape(16, 16, 4, 2)
     policy = load_policy(folder, settings_for(folder))
     weights = size_of(policy.model.parameters())
     policy.add_lora(2, 4, "q_proj", 0)
@@ -292,13 +294,13 @@ def test_what_cannot_fit_is_refused_with_a_remedy_that_works(on_a_mac, flags, re
         on_a_mac(**flags)
     needed = least_budget(refusal)
     assert on_a_mac(**flags | {"max_memory": needed}).peak_bytes <= needed * 1e9
-    assert on_a_mac(**flags | mended).rows
+    assert on_a_mac(**flags | mended).num_seqs
 
 
 def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "abacus"}')
     with pytest.raises(InputError, match=r"cannot load .*abacus"):
-        plan_memory(tmp_path, settings_for(tmp_path), Work(8, 8, 2, 1))
+        plan_memory(tmp_path, settings_for(tmp_path), BatchShape(8, 8, 2, 1))
 
 
 @pytest.mark.parametrize("memory", [8, 16, 64])
@@ -334,7 +336,7 @@ def test_a_run_computes_no_more_logits_at_once_than_its_plan_says(tmp_path, monk
         return real(logits, *others)
 
     monkeypatch.setattr(head, "token_logprobs", watched)
-    monkeypatch.setattr("pmetal.training.plan._LOGIT_ROWS", (5,))
+    monkeypatch.setattr("pmetal.memory.plan._LOGIT_ROWS", (5,))
     runs.use_reward(monkeypatch, runs.first)
     runs.start(tmp_path, max_steps=2, beta=0.1)
     assert max(sizes) == 5

@@ -23,7 +23,7 @@ _BITS_OF_METHOD = {"mxfp4": 4, "mxfp8": 8, "modelopt": 4, "compressed-tensors": 
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockShape:
     """In numbers for one token."""
 
     inputs: int  # that its linear layers read
@@ -34,28 +34,34 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class ModelShape:
     width: int  # bytes of a float, in the type that will run
     hidden: int
     vocab: int
     heads: int
     head_size: int
     window: int | None
-    blocks: tuple[Block, ...]
+    blocks: tuple[BlockShape, ...]
     parameters: int
     largest_tensor: int  # parameters
     weight_bytes: int
     lora_parameters: int  # for each unit of rank
     is_quantised: bool
-    is_plain: bool  # takes the plain route
+    is_unbatched: bool  # takes the plain route
     has_gelu: bool
     widens_adapter: bool  # it is float32 in a narrower model, and reads a copy of its input
 
     @classmethod
-    def read(cls, folder: Path, settings: ModelSettings, quantise: bool = False) -> "Sizes":
+    def read(
+        cls,
+        folder: Path,
+        settings: ModelSettings,
+        quantise: bool = False,
+        vlm: bool = False,
+        lora_targets: str | None = None,
+    ) -> "ModelShape":
         config = load_config(folder)
-        sees = getattr(settings, "vlm", False)
-        model = _build(folder, config, settings, sees)
+        model = _build(folder, config, settings, vlm)
         text = getattr(model, "language_model", model)
         shape = _text_config(config) | vars(getattr(text, "args", text))
         if config.get("tie_word_embeddings", shape.get("tie_word_embeddings")):
@@ -76,7 +82,7 @@ class Sizes:
         scheme = _quantisation(config) or (QLORA if quantise else {})
         tensors = {name: x.size for name, x in dict(tree_flatten(model.parameters())).items()}
         packed = {f"{path}.weight": _packed(path, m, scheme, width) for path, m in modules.items()}
-        adapted = target_layers(model, model.layers, getattr(settings, "lora_targets", None))
+        adapted = target_layers(model, model.layers, lora_targets)
         activation = str(shape.get("hidden_act") or shape.get("activation_function"))
         return cls(
             *(width, hidden, vocab, heads, head_size),
@@ -87,7 +93,7 @@ class Sizes:
             weight_bytes=int(sum(n * (packed.get(name) or width) for name, n in tensors.items())),
             lora_parameters=sum(_lora_parameters(modules[path].weight) for path in adapted),
             is_quantised=bool(scheme),
-            is_plain=not sees and not can_pack(config),
+            is_unbatched=not vlm and not can_pack(config),
             has_gelu=config["model_type"].startswith("gemma") or "gelu" in activation,
             widens_adapter=dtype == "float16" or (width == 2 and has_experts),
         )
@@ -95,19 +101,19 @@ class Sizes:
     def kv_bytes(self, bits: int | None = None) -> float:
         """For one position. Each group of quantised numbers has a scale and a bias."""
         group = 64 if self.head_size % 64 == 0 else 32
-        each = bits / 8 + 2 * self.width / group if bits and not self.is_plain else self.width
+        each = bits / 8 + 2 * self.width / group if bits and not self.is_unbatched else self.width
         return sum(block.kv for block in self.blocks) * each
 
 
 @dataclass(frozen=True)
-class Tower:
+class VisionShape:
     """A vision encoder with its projector. It is frozen, and reads one image at a time."""
 
     weight_bytes: int
     pass_bytes: int
 
     @classmethod
-    def read(cls, folder: Path, text: Sizes, image_size: int) -> "Tower":
+    def read(cls, folder: Path, text: ModelShape, image_size: int) -> "VisionShape":
         config = load_config(folder)
         if not (shape := config.get("vision_config")):
             return cls(0, 0)  # loading refuses a text model
@@ -125,7 +131,7 @@ class Tower:
         return cls(parameters * text.width, numbers * text.width)
 
 
-def _build(folder: Path, config: Config, settings: ModelSettings, sees: bool) -> nn.Module:
+def _build(folder: Path, config: Config, settings: ModelSettings, vlm: bool) -> nn.Module:
     try:
         if "model_file" in config:
             trust = settings.trust_remote_code
@@ -133,13 +139,13 @@ def _build(folder: Path, config: Config, settings: ModelSettings, sees: bool) ->
         try:
             model, arguments = _get_classes(config)
         except ValueError:
-            if not (sees and "text_config" in config):
+            if not (vlm and "text_config" in config):
                 raise
             config = {"model_type": "llama"} | config["text_config"]  # the part that mlx-lm knows
             model, arguments = _get_classes(config)
         return model(arguments.from_dict(config))
     except (ValueError, TypeError, KeyError, ZeroDivisionError) as error:
-        remedy = "Add --vlm, or choose" if "vision_config" in config and not sees else "Choose"
+        remedy = "Add --vlm, or choose" if "vision_config" in config and not vlm else "Choose"
         raise InputError(
             f"mlx-lm cannot load {settings.model}: {str(error).strip().splitlines()[0]} "
             f"{remedy} a causal language model that it supports."
@@ -186,7 +192,7 @@ def _lora_parameters(weight: mx.array) -> int:
     return weight.size // (outputs * inputs) * (outputs + inputs)
 
 
-def _block(block: nn.Module, kv: int, experts: int) -> Block:
+def _block(block: nn.Module, kv: int, experts: int) -> BlockShape:
     inputs = outputs = linears = 0
     for layer in block.modules():
         if isinstance(layer, nn.Linear | SwitchLinear):
@@ -197,5 +203,5 @@ def _block(block: nn.Module, kv: int, experts: int) -> Block:
     mixer = block.get("linear_attn")
     if all(hasattr(mixer, name) for name in ("num_v_heads", "head_k_dim", "head_v_dim")):
         state = mixer.num_v_heads * mixer.head_k_dim * mixer.head_v_dim
-        return Block(inputs, outputs, linears, 0, state)
-    return Block(inputs, outputs, linears, kv, 0)
+        return BlockShape(inputs, outputs, linears, 0, state)
+    return BlockShape(inputs, outputs, linears, kv, 0)

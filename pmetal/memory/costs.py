@@ -1,6 +1,6 @@
 """The bytes that each phase of a run holds. `benchmarks/memory.py` checks the factors.
 
-MLX allocates as it queues work, up to a hundred operations ahead of the device. So a phase holds
+MLX allocates as it queues batch, up to a hundred operations ahead of the device. So a phase holds
 several copies of its largest temporary array, though it never needs more than two or three.
 """
 
@@ -8,17 +8,17 @@ import math
 from dataclasses import dataclass
 
 from pmetal.engine.scheduler import Budget
+from pmetal.memory.shape import BlockShape, ModelShape
 from pmetal.models.head import LOGIT_ROWS
 from pmetal.ops.causal import is_fused, unfused_scores
-from pmetal.training.sizes import Block, Sizes
 
 _FUSED_QUERIES = 1024  # allowed for the tile of scores that a fused backward pass works on
 _LOGIT_COPIES = 10
 
 
 @dataclass(frozen=True)
-class Work:
-    """The largest that a command's work can be."""
+class BatchShape:
+    """Upper bounds on the sequences that are sampled or trained on together."""
 
     prompt_tokens: int
     completion_tokens: int
@@ -27,15 +27,16 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Learning:
+class UpdateCost:
     """The cost of an update."""
 
-    model: Sizes
-    work: Work
+    model: ModelShape
+    batch: BatchShape
     trained: int  # parameters
     rank: int  # 0 when all weights are trained
     has_dropout: bool
     updates: int  # in a step
+    recompute: bool | None = None  # gradient checkpointing; None lets the plan choose
     logit_rows: int = LOGIT_ROWS
 
     def state(self) -> int:
@@ -49,13 +50,13 @@ class Learning:
         return self._snapshot() + 16 * self.trained + 4 * (self.trained // 2 + 2 * largest)
 
     def training_pass(self, tokens: int, recompute: bool) -> int:
-        model, work = self.model, self.work
+        model, batch = self.model, self.batch
         kept = [self._kept(block, tokens, recompute) for block in model.blocks]
         working = 0.8 * max(kept) + 2 * self._scores(tokens, is_kept=False)
         if not recompute:
             stored = sum(kept)
-        elif model.is_plain:  # it recomputes a whole sequence at a time
-            one = min(tokens, work.prompt_tokens + work.completion_tokens)
+        elif model.is_unbatched:  # it recomputes a whole sequence at a time
+            one = min(tokens, batch.prompt_tokens + batch.completion_tokens)
             stored = sum(self._kept(block, one, recompute) for block in model.blocks)
         else:
             stored = len(kept) * tokens * model.hidden * model.width
@@ -68,11 +69,11 @@ class Learning:
         """The journal holds the last step's state until this step's last update is made."""
         return 12 * self.trained if self.updates > 1 else 0
 
-    def _kept(self, block: Block, tokens: int, recompute: bool) -> float:
+    def _kept(self, block: BlockShape, tokens: int, recompute: bool) -> float:
         """What a block's forward pass leaves for its backward pass."""
-        model, prompt = self.model, self.work.prompt_tokens
+        model, prompt = self.model, self.batch.prompt_tokens
         rows, padded = self._rows(tokens)
-        positions = tokens + (rows - 1) * prompt if model.is_plain else tokens
+        positions = tokens + (rows - 1) * prompt if model.is_unbatched else tokens
         # The MLP keeps three arrays of its inner size with lean gates, else five; with GELU, ten.
         numbers = (3.75 if model.has_gelu else 2 if recompute else 1.5) * block.outputs
         numbers += max(0, block.inputs - 5 * model.hidden)
@@ -87,11 +88,11 @@ class Learning:
         return positions * each + prompts + self._scores(tokens, is_kept=True)
 
     def _scores(self, tokens: int, is_kept: bool) -> int:
-        model, prompt, own = self.model, self.work.prompt_tokens, self.work.completion_tokens
+        model, prompt, own = self.model, self.batch.prompt_tokens, self.batch.completion_tokens
         rows, padded = self._rows(tokens)
         if _fuses_attention(model, own, prompt + own):
             count = 0 if is_kept else min(prompt + padded, rows * _FUSED_QUERIES) * (prompt + own)
-        elif model.is_plain:
+        elif model.is_unbatched:
             count = (rows * prompt + padded) * (prompt + own)
         else:
             count = unfused_scores(prompt, prompt)
@@ -100,72 +101,72 @@ class Learning:
 
     def _rows(self, tokens: int) -> tuple[int, int]:
         """The most completions in a pass, and the most positions that they are padded to."""
-        work = self.work
-        own = tokens - work.prompt_tokens
-        whole = max(own, work.group_size * work.completion_tokens)
-        return work.group_size, min(whole, max(own, 2 * own - work.completion_tokens))
+        batch = self.batch
+        own = tokens - batch.prompt_tokens
+        whole = max(own, batch.group_size * batch.completion_tokens)
+        return batch.group_size, min(whole, max(own, 2 * own - batch.completion_tokens))
 
     def _head(self, tokens: int) -> int:
         model = self.model
-        if model.is_plain:  # whole logits: the model's, the wanted ones, and their gradients
+        if model.is_unbatched:  # whole logits: the model's, the wanted ones, and their gradients
             return 4 * 4 * tokens * model.vocab
         copies = (model.width == 2 and not model.is_quantised) + (0 if self.rank else 2)
         return 4 * model.hidden * (3 * tokens + copies * model.vocab)
 
     def _chunks(self, tokens: int) -> float:
-        rows = min(tokens, self.work.groups * self.work.group_size * self.work.completion_tokens)
+        rows = min(tokens, self.batch.groups * self.batch.group_size * self.batch.completion_tokens)
         return 4 * self.model.vocab * min(_LOGIT_COPIES * self.logit_rows, 5 * rows)
 
 
 @dataclass(frozen=True)
-class Sampling:
+class RolloutCost:
     """The cost of a rollout."""
 
-    models: tuple[Sizes, ...]  # the policy, and then any draft model
-    work: Work
+    models: tuple[ModelShape, ...]  # the policy, and then any draft model
+    batch: BatchShape
     kv_bits: int | None
     positions: int  # of a row in one pass: 1, and its drafted tokens
-    is_truncated: bool  # by top-k or top-p, which sort the logits
+    sorts_logits: bool  # for top-k or top-p
 
     def token_bytes(self) -> float:
         return sum(model.kv_bytes(self.kv_bits) for model in self.models)
 
     def seq_bytes(self) -> float:
-        policy, work = self.models[0], self.work
-        logits = 4 * policy.vocab * (8 if self.is_truncated else 4)
-        scores = 3 * 4 * policy.heads * (work.prompt_tokens + work.completion_tokens)
+        policy, batch = self.models[0], self.batch
+        logits = 4 * policy.vocab * (8 if self.sorts_logits else 4)
+        scores = 3 * 4 * policy.heads * (batch.prompt_tokens + batch.completion_tokens)
         each: float = self.positions * (logits + scores + _activations(policy))
         each += 3 * 4 * sum(block.state for block in policy.blocks)  # its prompt's, old and new
-        if policy.is_plain:  # a row has its own copy of the prompt, and grows 256 at a time
-            each += (work.prompt_tokens + 256) * policy.kv_bytes()
+        if policy.is_unbatched:  # a row has its own copy of the prompt, and grows 256 at a time
+            each += (batch.prompt_tokens + 256) * policy.kv_bytes()
         return each
 
     def storage(self, rows: int) -> float:
         """As the scheduler counts it. Rows that wait their turn straddle one more prompt."""
-        work = self.work
-        prompts = min(rows, work.groups, math.ceil(rows / work.group_size) + 1)
-        tokens = prompts * work.prompt_tokens + rows * work.completion_tokens
+        batch = self.batch
+        prompts = min(rows, batch.groups, math.ceil(rows / batch.group_size) + 1)
+        tokens = prompts * batch.prompt_tokens + rows * batch.completion_tokens
         return tokens * self.token_bytes() + rows * self.seq_bytes()
 
-    def rollout(self, rows: int) -> int:
-        policy, prompt = self.models[0], self.work.prompt_tokens
-        chunk = min(Budget.prefill_tokens, prompt * min(rows, self.work.groups))
+    def peak(self, rows: int) -> int:
+        policy, prompt = self.models[0], self.batch.prompt_tokens
+        chunk = min(Budget.prefill_tokens, prompt * min(rows, self.batch.groups))
         prefill = chunk * _activations(policy) + (prompt + chunk) * policy.kv_bytes()
         if not _fuses_attention(policy, min(chunk, prompt), prompt):
             prefill += 3 * chunk * prompt * policy.heads * policy.width
-        if policy.is_plain:
+        if policy.is_unbatched:
             prefill += 3 * chunk * policy.vocab * policy.width
         layers = max(1, sum(block.kv > 0 for block in policy.blocks))
         growing = self.storage(rows) * min(0.25, 4 / layers)  # layers that are being copied
         return int(self.storage(rows) + max(prefill, growing))
 
 
-def _activations(model: Sizes) -> int:
+def _activations(model: ModelShape) -> int:
     """Of one position, where nothing is kept for a backward pass."""
     return max(4 * 4 * block.outputs for block in model.blocks)
 
 
-def _fuses_attention(model: Sizes, queries: int, keys: int) -> bool:
-    return not model.is_plain and is_fused(
+def _fuses_attention(model: ModelShape, queries: int, keys: int) -> bool:
+    return not model.is_unbatched and is_fused(
         queries, keys, model.head_size, model.width, model.window
     )

@@ -1,0 +1,1 @@
+"""Plans a run's memory before anything is allocated."""
