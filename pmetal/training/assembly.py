@@ -9,6 +9,10 @@ import mlx.core as mx
 import tomli_w
 
 from pmetal import __version__
+from pmetal.checkpoints import resume
+from pmetal.checkpoints.folder import clear, sweep
+from pmetal.checkpoints.result import make_trainable, write_result
+from pmetal.checkpoints.store import Checkpoint
 from pmetal.config.folders import CONFIG_FILE
 from pmetal.config.resolve import to_plain
 from pmetal.distributed import consistency
@@ -17,16 +21,12 @@ from pmetal.models.adapter_import import read_adapter
 from pmetal.models.policy import Policy
 from pmetal.ops import registry
 from pmetal.reporting.reporter import Reporter, RunFacts
-from pmetal.training import resuming
-from pmetal.training.checkpoint import Checkpoint
-from pmetal.training.folder import clear, sweep
 from pmetal.training.job import Job
 from pmetal.training.journal import Desk, Journal, Progress, writing
 from pmetal.training.loop import Loop
 from pmetal.training.optimiser import Optimiser, OptimiserState
 from pmetal.training.stopping import Stopper
 from pmetal.training.update import Updater
-from pmetal.training.weights import make_trainable, write_result
 
 
 def assemble(
@@ -36,7 +36,7 @@ def assemble(
     with stopper.interruptible():
         model = course.model.fingerprint()
         if checkpoint:
-            resuming.check_content(checkpoint, "model", model)
+            resume.check_content(checkpoint, "model", model)
         consistency.check_same(world, {"the model's files": model})
 
         policy = _load_policy(job, checkpoint)
@@ -60,7 +60,7 @@ def assemble(
         "lora_scale": policy.lora_scale,
         "budget_bytes": world.gather(plan.budget_bytes),
     }
-    progress = resuming.saved_progress(checkpoint, held_out) if checkpoint else Progress()
+    progress = resume.saved_progress(checkpoint, held_out) if checkpoint else Progress()
     desk = None
     if job.folder:
         reporter = stack.enter_context(_open_folder(job, job.folder, config, progress.step))
@@ -86,7 +86,7 @@ def _load_policy(job: Job, checkpoint: Checkpoint | None) -> Policy:
     registry.check_kernels()
     policy = job.course.model.load(quantise=settings.train_mode == "qlora")
     if checkpoint:
-        start = resuming.saved_start(checkpoint)
+        start = resume.saved_start(checkpoint)
     else:
         start = read_adapter(settings.adapter, policy.model) if settings.adapter else None
     make_trainable(policy, settings, start)
@@ -101,7 +101,7 @@ def _load_policy(job: Job, checkpoint: Checkpoint | None) -> Policy:
 
 def _first_state(policy: Policy, checkpoint: Checkpoint | None) -> OptimiserState:
     if checkpoint:
-        state = resuming.saved_optimiser(checkpoint)
+        state = resume.saved_optimiser(checkpoint)
     else:
         state = OptimiserState.fresh(policy.reference or policy.weights)
     policy.set_weights(state.weights)

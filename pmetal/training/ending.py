@@ -4,10 +4,10 @@ import logging
 import shlex
 from pathlib import Path
 
+from pmetal.checkpoints.store import newest_step
 from pmetal.config.commands import TrainingSettings
 from pmetal.errors import Interrupted, PmetalError, RunError
 from pmetal.ops import device, registry
-from pmetal.training.checkpoint import newest_step
 from pmetal.training.job import Job, Summary
 from pmetal.training.journal import Journal
 from pmetal.training.stopping import TIMEOUT, Stopper, StopRequested

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pmetal.checkpoints import resume
+from pmetal.checkpoints.store import Checkpoint
 from pmetal.config.commands import GrpoSettings, TrainingSettings, TrainSettings
 from pmetal.distributed import consistency
 from pmetal.distributed.world import World
@@ -19,8 +21,6 @@ from pmetal.models.adapter_import import read_adapter
 from pmetal.ops import device, registry
 from pmetal.reporting.reporter import check_metrics_path, check_trackers
 from pmetal.server import require_http
-from pmetal.training import resuming
-from pmetal.training.checkpoint import Checkpoint
 from pmetal.training.course import Course, Imitation, Reinforcement
 
 logger = logging.getLogger(__name__)
@@ -84,13 +84,13 @@ def prepare(
         check_metrics_path(settings)
     if settings.require_fused_logp:
         registry.require_fused_logp()
-    checkpoint = resuming.find_checkpoint(folder, world) if settings.resume else None
+    checkpoint = resume.find_checkpoint(folder, world) if settings.resume else None
     if settings.adapter and not checkpoint:
         read_adapter(settings.adapter)  # to refuse a bad one now
     course = _choose_course(settings, world, stack)
     if checkpoint:
-        resuming.check_settings(checkpoint, settings.command, course.model.settings)
-        resuming.check_content(checkpoint, "dataset", course.dataset.fingerprint)
+        resume.check_settings(checkpoint, settings.command, course.model.settings)
+        resume.check_content(checkpoint, "dataset", course.dataset.fingerprint)
         plan = _resumed_plan(settings, course, world, checkpoint)
     else:
         plan = plan_memory(course.model.folder, settings, course.work)
@@ -119,7 +119,7 @@ def _resumed_plan(
 ) -> MemoryPlan:
     """The checkpoint's, if it fits: a default budget follows free memory, and plans round apart."""
     with tempfile.TemporaryDirectory() as scratch:
-        if start := resuming.saved_start(checkpoint):  # plans read a folder, which may be gone
+        if start := resume.saved_start(checkpoint):  # plans read a folder, which may be gone
             write_adapter(Path(scratch), start, settings.model, blocks=0)
             settings = settings.model_copy(update={"adapter": Path(scratch)})
         plan = plan_memory(course.model.folder, settings, course.work)

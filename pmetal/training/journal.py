@@ -7,13 +7,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pmetal.checkpoints.folder import BEST_FOLDER, SUMMARY_FILE
+from pmetal.checkpoints.store import Checkpoint, amend_checkpoint, save_checkpoint
 from pmetal.errors import RunError
 from pmetal.files import write_atomically
 from pmetal.models.tensors import Tensors
 from pmetal.records import Metrics
 from pmetal.reporting.reporter import Reporter
-from pmetal.training.checkpoint import Checkpoint, amend_checkpoint, save_checkpoint
-from pmetal.training.folder import BEST_FOLDER, SUMMARY_FILE
 from pmetal.training.lesson import Lesson, Teacher
 from pmetal.training.optimiser import Optimiser
 

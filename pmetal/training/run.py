@@ -3,11 +3,11 @@
 import contextlib
 import logging
 
+from pmetal.checkpoints.folder import claim
 from pmetal.config.commands import GrpoSettings, TrainSettings
 from pmetal.distributed.world import World
 from pmetal.training import ending
 from pmetal.training.assembly import assemble
-from pmetal.training.folder import claim
 from pmetal.training.job import Summary, prepare
 from pmetal.training.stopping import Stopper, StopRequested, awake
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import filelock
 
+from pmetal.checkpoints import store
 from pmetal.config.commands import TrainingSettings
 from pmetal.config.folders import CONFIG_FILE, free_folders, newest_folder
 from pmetal.errors import InputError
 from pmetal.models import adapter
 from pmetal.models.files import companion_files
 from pmetal.reporting.logs import COMPLETIONS, METRICS
-from pmetal.training import checkpoint
 
 SUMMARY_FILE = "summary.json"
 BEST_FOLDER = "best"
@@ -24,7 +24,7 @@ _LOCK_FILE = ".lock"
 # In the order of their removal: if that is cut short, what is left can still be resumed.
 _RUN_FILES = (
     *(SUMMARY_FILE, *RESULT_FILES, adapter.CONFIG_FILE, BEST_FOLDER),
-    *(checkpoint.FOLDER, METRICS, COMPLETIONS, CONFIG_FILE),
+    *(store.FOLDER, METRICS, COMPLETIONS, CONFIG_FILE),
 )
 
 
@@ -62,7 +62,7 @@ def clear(folder: Path) -> None:
 
 def sweep(folder: Path) -> None:
     """Removes the halves of files that a killed run left, which can be gigabytes."""
-    shutil.rmtree(folder / checkpoint.FOLDER / ".partial", ignore_errors=True)
+    shutil.rmtree(folder / store.FOLDER / ".partial", ignore_errors=True)
     for place in (folder, folder / BEST_FOLDER):
         for name in _RUN_FILES:
             for path in place.glob(f".{name}.*partial"):

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from pmetal.checkpoints.folder import RESULT_FILES
+from pmetal.checkpoints.store import Checkpoint, load_checkpoint
 from pmetal.config.commands import InputSettings
 from pmetal.config.resolve import to_plain
 from pmetal.config.sections import flag
 from pmetal.distributed.world import World
 from pmetal.errors import InputError
 from pmetal.models.adapter import Adapter
-from pmetal.training.checkpoint import Checkpoint, load_checkpoint
-from pmetal.training.folder import RESULT_FILES
 from pmetal.training.journal import Progress
 from pmetal.training.optimiser import OptimiserState
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mlx.utils import tree_flatten
 
+from pmetal.checkpoints.folder import MODEL_FILE
 from pmetal.config.commands import TrainingSettings
 from pmetal.errors import InputError
 from pmetal.files import write_atomically
@@ -14,7 +15,6 @@ from pmetal.models.adapter import Adapter, write_adapter
 from pmetal.models.files import companion_files
 from pmetal.models.policy import Policy
 from pmetal.models.tensors import Tensors, write_tensors
-from pmetal.training.folder import MODEL_FILE
 
 logger = logging.getLogger(__name__)
 

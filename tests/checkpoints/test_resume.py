@@ -11,9 +11,9 @@ import mlx.core as mx
 import psutil
 import pytest
 
+from pmetal.checkpoints import store
 from pmetal.errors import InputError, Interrupted, RunError
 from pmetal.ops import device
-from pmetal.training import checkpoint
 from pmetal.training.evaluation import Evaluator
 from tests.training import runs
 from tests.training.runs import logged_steps, result, resume, start
@@ -228,7 +228,7 @@ def test_a_checkpoint_without_its_result_gets_it_on_resume(tmp_path, monkeypatch
         monkeypatch.context() as patch,
         pytest.raises(RunError, match=r"No space.*Step 1 is saved"),
     ):
-        patch.setattr("pmetal.training.weights.write_adapter", full)
+        patch.setattr("pmetal.checkpoints.result.write_adapter", full)
         start(tmp_path, max_steps=1)
     assert resume(tmp_path)["ok"]
     assert result(tmp_path) and logged_steps(tmp_path) == [1]
@@ -240,9 +240,9 @@ def test_a_checkpoint_is_written_and_read_with_no_copy_in_memory(tmp_path):
     mx.reset_peak_memory()
     held = mx.get_active_memory()
     tracemalloc.start()
-    saved = checkpoint.Checkpoint(1, {}, dict.fromkeys(("weights", "m", "v"), tensors))
-    checkpoint.save_checkpoint(tmp_path, saved)
-    loaded = checkpoint.load_checkpoint(tmp_path)
+    saved = store.Checkpoint(1, {}, dict.fromkeys(("weights", "m", "v"), tensors))
+    store.save_checkpoint(tmp_path, saved)
+    loaded = store.load_checkpoint(tmp_path)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak + mx.get_peak_memory() - held < 2 * tensors["layer0"].nbytes
@@ -291,7 +291,7 @@ def test_killed_at_twenty_random_moments_a_run_reaches_the_same_adapter(tmp_path
             process.kill()
         runs.wait_until(lambda: not any(map(runs.is_running, workers)), 10)  # noqa: B023
 
-    assert 10 < checkpoint.newest_step(tmp_path / "run") < 90
+    assert 10 < store.newest_step(tmp_path / "run") < 90
     with runs.spawn(command) as process:
         assert process.communicate() and process.returncode == 0
     assert comparable(tmp_path) == comparable(tmp_path / "whole")

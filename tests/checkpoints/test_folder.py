@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from pmetal.checkpoints.folder import claim
 from pmetal.config.commands import GrpoSettings
 from pmetal.errors import InputError
-from pmetal.training.folder import claim
 from tests.training import runs
 from tests.training.runs import logged_steps, start
 

@@ -1,0 +1,1 @@
+"""A run's folder: its checkpoints, its trained weights, and resuming from them."""
