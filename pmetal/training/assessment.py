@@ -16,6 +16,8 @@ from pmetal.distributed.world import World
 from pmetal.engine.build import build_engine, check_draft_model
 from pmetal.engine.scheduler import Budget
 from pmetal.errors import InputError, RunError
+from pmetal.evaluation.evaluator import try_all
+from pmetal.evaluation.stats import LEVEL, interval, paired_p_value, pass_at
 from pmetal.memory.plan import BatchShape, plan_memory
 from pmetal.models.adapter_import import read_adapter
 from pmetal.ops import device, registry
@@ -24,8 +26,6 @@ from pmetal.records import Group, ScoredGroup
 from pmetal.reporting.progress import counting
 from pmetal.rewards.scorer import Scorer, choose_rewards
 from pmetal.rollout.source import DatasetSource
-from pmetal.training.estimates import LEVEL, interval, paired_p_value, pass_at
-from pmetal.training.evaluation import try_all
 from pmetal.training.preflight import ModelFiles, likely_longest, prompt_size, usable_rows
 
 logger = logging.getLogger(__name__)

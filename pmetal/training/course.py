@@ -10,6 +10,7 @@ from pmetal.config.sections import EngineSettings
 from pmetal.data.dataset import Dataset, load_dataset
 from pmetal.distributed.world import World
 from pmetal.engine.build import build_engine, check_draft_model
+from pmetal.evaluation.evaluator import Evaluator
 from pmetal.memory.plan import BatchShape, MemoryPlan
 from pmetal.models.policy import Policy
 from pmetal.objective.presets import Algorithm
@@ -19,7 +20,6 @@ from pmetal.rewards.scorer import Scorer, choose_rewards
 from pmetal.rollout.collector import Collector
 from pmetal.rollout.source import DatasetSource, GroupSource
 from pmetal.training.demonstrations import IMITATION, Demonstrations
-from pmetal.training.evaluation import Evaluator
 from pmetal.training.experience import Experience
 from pmetal.training.held_out import HeldOut, has_gold
 from pmetal.training.lesson import Teacher

@@ -9,11 +9,11 @@ from pmetal.config.sections import RewardSettings
 from pmetal.data.dataset import Dataset, load_dataset
 from pmetal.distributed.world import World
 from pmetal.errors import InputError
+from pmetal.evaluation.evaluator import Evaluator
 from pmetal.ops.noise import key_of
 from pmetal.records import Problem
 from pmetal.rewards.scorer import Scorer, choose_rewards
 from pmetal.rollout.source import DatasetSource
-from pmetal.training.evaluation import Evaluator
 from pmetal.training.preflight import ModelFiles, usable_rows, warn_of_overlap
 
 

@@ -3,9 +3,9 @@
 import time
 from dataclasses import dataclass
 
+from pmetal.evaluation.evaluator import Evaluator
 from pmetal.objective.batch import minibatches
 from pmetal.ops import device
-from pmetal.training.evaluation import Evaluator
 from pmetal.training.journal import Journal
 from pmetal.training.lesson import Teacher
 from pmetal.training.stopping import Stopper, StopRequested

@@ -8,12 +8,12 @@ from pmetal.data.dataset import Dataset
 from pmetal.distributed.world import World
 from pmetal.engine.async_engine import AsyncEngine
 from pmetal.engine.build import build_engine, check_draft_model
+from pmetal.evaluation.evaluator import Evaluator
 from pmetal.memory.plan import BatchShape, MemoryPlan
 from pmetal.models.policy import Policy
 from pmetal.ops.noise import key_of
 from pmetal.rollout.task_app.source import Seeds, TaskApp, TaskSource
 from pmetal.training.course import experience_of, scorer_for
-from pmetal.training.evaluation import Evaluator
 from pmetal.training.lesson import Teacher
 from pmetal.training.preflight import ModelFiles
 

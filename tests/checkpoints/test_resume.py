@@ -13,8 +13,8 @@ import pytest
 
 from pmetal.checkpoints import store
 from pmetal.errors import InputError, Interrupted, RunError
+from pmetal.evaluation.evaluator import Evaluator
 from pmetal.ops import device
-from pmetal.training.evaluation import Evaluator
 from tests.training import runs
 from tests.training.runs import logged_steps, result, resume, start
 

@@ -4,7 +4,7 @@ import statistics
 import numpy as np
 import pytest
 
-from pmetal.training.estimates import interval, paired_p_value, pass_at
+from pmetal.evaluation.stats import interval, paired_p_value, pass_at
 
 
 def test_with_one_sample_the_interval_is_wilsons():
