@@ -175,15 +175,15 @@ def checksum(completion_ids: list[list[int]], **_: Any) -> list[float]:
 def _train(given: dict[str, Any]) -> dict[str, Any]:
     from unittest.mock import patch
 
+    from pmetal.commands.grpo import run
     from pmetal.config.commands import GrpoSettings
-    from pmetal.training.journal import Journal
-    from pmetal.training.run import run
+    from pmetal.training.recorder import Recorder
     from pmetal.training.update import Updater
 
     # isort: split
     import mlx.core as mx
 
-    trace, record, process = [], Journal.record, psutil.Process()
+    trace, record, process = [], Recorder.record, psutil.Process()
     before_updates, of_updates, step = [], [], Updater.step
 
     def watched(*arguments: Any) -> None:
@@ -197,7 +197,7 @@ def _train(given: dict[str, Any]) -> dict[str, Any]:
         of_updates.append(mx.get_peak_memory())
         return metrics
 
-    with patch.object(Journal, "record", watched), patch.object(Updater, "step", isolated):
+    with patch.object(Recorder, "record", watched), patch.object(Updater, "step", isolated):
         summary = run(GrpoSettings(**given))
     arrays = max(mx.get_peak_memory(), *before_updates)
     peaks = {"resident": peak_resident(), "arrays": arrays, "update": max(of_updates)}

@@ -15,8 +15,9 @@ import mlx_lm
 from mlx_lm.sample_utils import make_sampler
 
 from benchmarks.trainers.job import SYSTEM_PROMPT
-from pmetal.config.sections import EngineSettings, ModelSettings, PromptSettings
-from pmetal.engine.build import build_engine
+from pmetal.commands.engine import build_engine
+from pmetal.config.commands import ServeSettings
+from pmetal.config.sections import ModelSettings, PromptSettings
 from pmetal.engine.engine import Counts, Engine
 from pmetal.engine.scheduler import Budget
 from pmetal.engine.sequence import Request, SamplingParams, Sequence
@@ -46,8 +47,8 @@ class Bench:
         roll_out(self.engine(), self.prompts[:1], 2, limit=3)  # compiles what is compiled
 
     def engine(self, **options) -> Engine:
-        settings = EngineSettings(**options)
-        return build_engine(self.policy, self.chat, self.settings, settings, Budget())
+        settings = ServeSettings(model=self.settings.model, dtype=self.settings.dtype, **options)
+        return build_engine(self.policy, self.chat, settings, Budget())
 
 
 def submit(engine, prompts, size, temperature=1.0, epoch=0, limit=LIMIT) -> list[Sequence]:

@@ -13,6 +13,7 @@ from pathlib import Path
 import click
 
 import pmetal  # noqa: F401  (loads BLAS, which has to come before MLX)
+from pmetal.commands.loading import ModelFiles
 from pmetal.config.commands import GrpoSettings
 from pmetal.distributed.world import World
 from pmetal.engine.engine import Engine
@@ -25,7 +26,6 @@ from pmetal.objective.batch import minibatches
 from pmetal.ops import device, registry
 from pmetal.records import Completion, Group, Problem
 from pmetal.training.optimiser import Optimiser, OptimiserState
-from pmetal.training.preflight import ModelFiles
 from pmetal.training.update import Updater
 
 PICTURE = Path(__file__).parents[1] / "datasets" / "charts" / "00.png"
@@ -41,9 +41,9 @@ class Step:
     completions: list[list[int]]
 
 
-def step(files: ModelFiles, policy, copies: int) -> Step:
+def step(settings: GrpoSettings, files: ModelFiles, policy, copies: int) -> Step:
     """From an empty feature cache to new weights, which are then put back."""
-    settings, network, encoded = files.settings, policy.network, []
+    network, encoded = policy.network, []
 
     def encode(source):
         encoded.append(source)
@@ -83,8 +83,8 @@ def main(model: str, tokens: int) -> None:
     registry.check_kernels()
     policy = files.load()
     policy.add_lora(settings.lora_r, settings.lora_alpha, None, settings.seed)
-    step(files, policy, 1)  # compiles what both use
-    ours, baseline = step(files, policy, 1), step(files, policy, COMPLETIONS)
+    step(settings, files, policy, 1)  # compiles what both use
+    ours, baseline = step(settings, files, policy, 1), step(settings, files, policy, COMPLETIONS)
 
     click.echo(f"{model}, {COMPLETIONS} completions of {tokens} tokens, on {device.name()}\n")
     click.echo("| Step | Seconds | Vision passes | Positions in the update |\n|---|---|---|---|")

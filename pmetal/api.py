@@ -19,7 +19,7 @@ def grpo(*, config: StrPath | None = None, **settings: Unpack[GrpoKeywords]) -> 
     """
     with _speaking():
         resolved = resolve(GrpoSettings, settings, config)
-        from pmetal.training.run import run
+        from pmetal.commands.grpo import run
 
         return run(resolved)
 
@@ -28,7 +28,7 @@ def train(*, config: StrPath | None = None, **settings: Unpack[TrainKeywords]) -
     """Warm-starts on worked solutions, as `pmetal train` does, and returns the run's summary."""
     with _speaking():
         resolved = resolve(TrainSettings, settings, config)
-        from pmetal.training.run import run
+        from pmetal.commands.train import run
 
         return run(resolved)
 
@@ -37,9 +37,9 @@ def evaluate(*, config: StrPath | None = None, **settings: Unpack[EvalKeywords])
     """Measures a model, or an adapter against its base. Returns what `pmetal eval --json` does."""
     with _speaking():
         resolved = resolve(EvalSettings, settings, config)
-        from pmetal.training.assessment import assess
+        from pmetal.commands.evaluate import run
 
-        return assess(resolved)
+        return run(resolved)
 
 
 @contextlib.contextmanager

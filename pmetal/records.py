@@ -87,6 +87,11 @@ class Group:
     draw: Draw = Draw(0, 0)
     policy_version: int = 0  # steps finished when it was sampled
 
+    @property
+    def tokens(self) -> int:
+        """As TRL counts them: the prompt once for each completion, and the completions."""
+        return sum(len(self.prompt.ids) + completion.length for completion in self.completions)
+
 
 @dataclass(frozen=True, slots=True)
 class Score:

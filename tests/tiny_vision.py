@@ -22,11 +22,11 @@ import numpy as np
 from mlx.utils import tree_flatten
 from PIL import Image
 
+from pmetal.commands.loading import ModelFiles
 from pmetal.config.commands import InputSettings
 from pmetal.models.adapter import Adapter, write_adapter
 from pmetal.models.pack import Pack
 from pmetal.records import Group, Problem, Turn
-from pmetal.training.preflight import ModelFiles
 from tests.tiny import VOCAB_SIZE, write_tokenizer
 
 QWEN_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")

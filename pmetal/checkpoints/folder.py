@@ -3,14 +3,14 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import filelock
 
 from pmetal.checkpoints import store
-from pmetal.config.commands import TrainingSettings
 from pmetal.config.folders import CONFIG_FILE, free_folders, newest_folder
+from pmetal.config.sections import RunSettings
 from pmetal.errors import InputError
 from pmetal.models import adapter
 from pmetal.models.files import companion_files
@@ -29,12 +29,15 @@ _RUN_FILES = (
 
 
 @contextlib.contextmanager
-def claim(settings: TrainingSettings) -> Iterator[Path]:
-    """The run's folder, locked. One that was made for a run that never began is removed again."""
+def claim(settings: RunSettings, command: str, inputs: Mapping[str, Path | None]) -> Iterator[Path]:
+    """Locks the run's folder, and removes it again if it is new and the run never begins.
+
+    `inputs` has the folders that the run reads, by flag. It may not write over those.
+    """
     reuses = settings.resume or settings.overwrite
-    named = settings.output or (newest_folder(settings.command) if reuses else None)
-    for folder in [named] if named else free_folders(settings.command):
-        _check(folder, settings)
+    named = settings.output or (newest_folder(command) if reuses else None)
+    for folder in [named] if named else free_folders(command):
+        _check(folder, inputs)
         with contextlib.nullcontext(True) if settings.dry_run else _hold(folder) as is_held:
             found = [] if reuses else _run_files(folder)
             if is_held and not found:
@@ -69,11 +72,11 @@ def sweep(folder: Path) -> None:
                 path.unlink()
 
 
-def _check(folder: Path, settings: TrainingSettings) -> None:
+def _check(folder: Path, inputs: Mapping[str, Path | None]) -> None:
     existing = next(path for path in _upwards(folder) if os.path.lexists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(f"{existing} is not a folder that can be written to. Choose another -o.")
-    for flag, start in (("--model", Path(settings.model)), ("--adapter", settings.adapter)):
+    for flag, start in inputs.items():
         if start and os.path.realpath(start) in map(
             os.path.realpath, (folder, folder / BEST_FOLDER)
         ):

@@ -12,8 +12,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from pmetal.checkpoints.state import SavedState
 from pmetal.errors import InputError
 from pmetal.files import write_atomically
+from pmetal.models.adapter import Adapter
 from pmetal.models.tensors import Tensors, write_tensors
 
 logger = logging.getLogger(__name__)
@@ -27,8 +29,14 @@ _STATE = "state.json"
 @dataclass(frozen=True)
 class Checkpoint:
     step: int
-    state: Mapping[str, Any]  # JSON values
+    state: SavedState
     tensors: Mapping[str, Tensors]  # one file each
+
+    @property
+    def initial_adapter(self) -> Adapter | None:
+        """The --adapter that the run started from, whatever has become of its folder."""
+        weights, scale = self.tensors.get("reference"), self.state.lora_scale
+        return Adapter(weights, scale) if weights and scale else None
 
 
 def save_checkpoint(run: Path, checkpoint: Checkpoint) -> None:
@@ -80,8 +88,9 @@ def newest_step(run: Path) -> int:
 
 def _write_state(folder: Path, checkpoint: Checkpoint, digests: Mapping[str, str]) -> None:
     head = {"format_version": FORMAT_VERSION, "step": checkpoint.step}
-    sha256 = {**digests, "state": _state_digest(checkpoint.state)}
-    text = json.dumps({**head, "sha256": sha256, "state": checkpoint.state})
+    state = checkpoint.state.model_dump(by_alias=True)
+    sha256 = {**digests, "state": _state_digest(state)}
+    text = json.dumps({**head, "sha256": sha256, "state": state})
     write_atomically(folder / _STATE, text + "\n")
 
 
@@ -100,7 +109,7 @@ def _read(folder: Path) -> Checkpoint:
     if not is_whole or _state_digest(saved["state"]) != saved["sha256"]["state"]:
         raise ValueError(f"{_STATE} has changed since it was written")
     tensors = {name: typing.cast(Tensors, mx.load(str(file))) for name, file in files.items()}
-    return Checkpoint(saved["step"], saved["state"], tensors)
+    return Checkpoint(saved["step"], SavedState(**saved["state"]), tensors)
 
 
 def _folder(run: Path, step: int) -> Path:

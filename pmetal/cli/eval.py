@@ -17,10 +17,10 @@ def eval(settings: EvalSettings, as_json: bool) -> None:
     The model and prompt settings of a run's adapter default to those in the run's config.toml.
     """
     with contextlib.redirect_stdout(sys.stderr):  # libraries print, and stdout is the result's
+        from pmetal.commands.evaluate import run
         from pmetal.distributed.world import World
-        from pmetal.training.assessment import assess
 
-        result = assess(settings)
+        result = run(settings)
     if World().rank > 0:
         return
     if as_json:

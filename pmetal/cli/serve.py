@@ -20,7 +20,7 @@ def serve(settings: ServeSettings, as_json: bool) -> None:
     require_http("pmetal serve")
     with contextlib.ExitStack() as stack:
         with contextlib.redirect_stdout(sys.stderr):  # libraries print, and stdout is the result's
-            from pmetal.training.serving import serving
+            from pmetal.commands.serve import serving
 
             url, async_engine = stack.enter_context(serving(settings))
         if as_json:

@@ -1,6 +1,7 @@
 """What `pmetal grpo` and `pmetal train` print."""
 
 import contextlib
+import importlib
 import sys
 from typing import Any
 
@@ -10,7 +11,7 @@ from pmetal.cli.options import print_json
 from pmetal.config.commands import GrpoSettings, TrainSettings
 from pmetal.errors import Interrupted
 from pmetal.reporting.text import inert
-from pmetal.training.stopping import Stopper
+from pmetal.training.signals import Stopper
 
 
 def run_and_print(settings: GrpoSettings | TrainSettings, as_json: bool) -> None:
@@ -19,10 +20,10 @@ def run_and_print(settings: GrpoSettings | TrainSettings, as_json: bool) -> None
 
         connect()  # before the slow imports: MLX gives up on a rank that is 15 s late
         with Stopper() as stopper:  # importing takes seconds, and a signal should end as any other
-            from pmetal.training.run import run
+            command = importlib.import_module(f"pmetal.commands.{settings.command}")
         if stopper.reason:
             raise Interrupted(f"{stopper.reason}. The run was still loading, and wrote nothing.")
-        summary = run(settings)
+        summary = command.run(settings)
     if summary["output"] is None:  # another rank speaks for the run
         return
     if as_json:

@@ -1,1 +1,1 @@
-"""One module for each command: it checks the inputs, loads the model, runs, and sums up."""
+"""One module for each command, which checks its inputs, loads the model, runs, and sums up."""

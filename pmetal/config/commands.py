@@ -42,6 +42,10 @@ class InputSettings(ModelCommandSettings, DataSettings, PromptSettings, VisionSe
 class TrainingSettings(InputSettings, RunSettings, WeightSettings, WatchSettings, SamplingSettings):
     """What both training commands have."""
 
+    @property
+    def method(self) -> str:
+        return getattr(self, "algorithm", "sft")
+
     @model_validator(mode="after")
     def _agrees(self) -> Self:
         if self.train_mode == "full" and self.adapter:

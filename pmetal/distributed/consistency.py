@@ -2,37 +2,15 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from pathlib import PurePath
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from pmetal import __version__
-from pmetal.config.commands import TrainingSettings
-from pmetal.config.resolve import MAY_BE_PATHS, to_plain
-from pmetal.config.sections import flag
 from pmetal.distributed.world import World
 from pmetal.errors import InputError
 from pmetal.models.tensors import Tensors
 from pmetal.records import Problem
-
-_EACH_ITS_OWN = {
-    *("max_memory", "gradient_checkpointing", "require_fused_logp", "report_to"),
-    *("task_url", "callback_host", "callback_url", "max_concurrent_rollouts"),
-    *("model", "dataset", "eval_dataset", "adapter"),  # compared by content, wherever they lie
-}
-
-
-def check_same_settings(world: World, settings: TrainingSettings) -> None:
-    def bare(value: Any) -> Any:
-        return [*map(bare, value)] if isinstance(value, list) else PurePath(value).name
-
-    own = {"pmetal's version": __version__, "the command": settings.command}
-    for name, value in to_plain(settings).items():
-        if name not in _EACH_ITS_OWN:
-            own[flag(name)] = bare(value) if name in MAY_BE_PATHS else value
-    check_same(world, own | {flag(n): getattr(settings, n) for n in ("resume", "dry_run")})
 
 
 def check_same(world: World, own: Mapping[str, Any]) -> None:

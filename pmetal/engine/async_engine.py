@@ -14,7 +14,7 @@ _IDLE_S = 0.2
 
 
 @dataclass(eq=False)
-class _Stream:
+class _RequestStream:
     request: Request
     eager: bool
     deliver: Callable[[list[tuple[int, float]] | None], object]  # None follows the last tokens
@@ -26,13 +26,13 @@ class AsyncEngine:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._streams: dict[Sequence, _Stream] = {}
+        self._streams: dict[Sequence, _RequestStream] = {}
 
     async def sample(self, request: Request, eager: bool) -> AsyncGenerator[tuple[int, float]]:
         """Tokens and log-probs: as they come if `eager`, else at the end. Closing frees the seq."""
         arrivals: asyncio.Queue[list[tuple[int, float]] | None] = asyncio.Queue()
         loop = asyncio.get_running_loop()
-        stream = _Stream(
+        stream = _RequestStream(
             request, eager, lambda x: loop.call_soon_threadsafe(arrivals.put_nowait, x)
         )
         self._inbox.put(functools.partial(self._submit, stream))
@@ -57,11 +57,11 @@ class AsyncEngine:
             for seq in dict.fromkeys(self.engine.step()):
                 self._deliver(seq)
 
-    def _submit(self, stream: _Stream) -> None:
+    def _submit(self, stream: _RequestStream) -> None:
         stream.seq = self.engine.submit(stream.request)
         self._streams[stream.seq] = stream
 
-    def _cancel(self, stream: _Stream) -> None:
+    def _cancel(self, stream: _RequestStream) -> None:
         if stream.seq and self._streams.pop(stream.seq, None):
             self.engine.cancel(stream.seq)
 

@@ -13,7 +13,7 @@ from pmetal.rollout.source import GroupSource
 _AT_ONCE = 256  # problems that are rendered and waiting
 
 
-def try_all(
+def sample_all(
     source: GroupSource, scorer: Scorer, world: World, step: int = 0, total_steps: int = 1
 ) -> Iterator[ScoredGroup]:
     """One group for each problem, in order. Each call has the same noise, so results pair up."""
@@ -21,7 +21,7 @@ def try_all(
     source.engine.restart()
     for first in range(0, len(source.problems), _AT_ONCE):
         numbers = range(first, min(first + _AT_ONCE, len(source.problems)))
-        yield from collector.collect(collector.order([Draw(n, n) for n in numbers], step, step))
+        yield from collector.collect(collector.submit([Draw(n, n) for n in numbers], step, step))
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Evaluator:
 
     def measure(self, step: int) -> Metrics:
         groups = graded = list(
-            try_all(self.source, self.scorer, self.world, step, self.total_steps)
+            sample_all(self.source, self.scorer, self.world, step, self.total_steps)
         )
         if self.grader:
             grading = [self.grader.submit(one.group, step, self.total_steps) for one in groups]

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from pmetal.files import write_atomically
+from pmetal.models.layer_names import LayerIndex
 from pmetal.models.tensors import write_tensors
 
 WEIGHTS_FILE = "adapters.safetensors"
@@ -28,6 +30,16 @@ class Adapter:
     def rank(self) -> int:
         first = self.weights[f"{self.layers[0]}.lora_a"]
         return first.shape[1]  # an expert layer's is [experts, rank, inputs]
+
+    def renamed_for(self, model: nn.Module) -> "Adapter":
+        """With the model's own paths. Each library nests a language model under other names."""
+        paths = LayerIndex(path for path, _ in model.named_modules())
+        weights = {
+            f"{paths.find(layer) or layer}.{half}": self.weights[f"{layer}.{half}"]
+            for layer in self.layers
+            for half in ("lora_a", "lora_b")
+        }
+        return Adapter(weights, self.scale)
 
 
 def write_adapter(folder: Path, adapter: Adapter, model: str, blocks: int) -> None:

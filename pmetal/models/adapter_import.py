@@ -8,12 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from pmetal.errors import InputError
 from pmetal.models.adapter import CONFIG_FILE, WEIGHTS_FILE, Adapter
 from pmetal.models.hub import read_config
-from pmetal.models.layer_names import LayerIndex
 from pmetal.models.tensors import Tensors
 
 PEFT_WEIGHTS_FILE = "adapter_model.safetensors"
@@ -39,27 +37,17 @@ _SAME_BASE_INITS = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and o
 _REMEDY = "Merge it into its base model with the tool that made it, and give that as --model."
 
 
-def read_adapter(folder: Path, model: nn.Module | None = None) -> Adapter:
-    """With `model`, layers take its paths: libraries nest a language model under other names."""
+def read_adapter(folder: Path) -> Adapter:
     folder = folder.expanduser()
     if not (folder / CONFIG_FILE).is_file():
         raise InputError(f"{folder} has no {CONFIG_FILE}. Give a run's folder, or an adapter's.")
     config = read_config(folder, CONFIG_FILE)
     try:
-        adapter = _from_peft(folder, config) if "peft_type" in config else _from_mlx(folder, config)
+        return _from_peft(folder, config) if "peft_type" in config else _from_mlx(folder, config)
     except (KeyError, TypeError, ValueError, ZeroDivisionError, re.error) as error:
         raise InputError(
             f"The adapter in {folder} is incomplete or inconsistent ({error!r}). Save it again."
         ) from None
-    if model is None:
-        return adapter
-    paths = LayerIndex(path for path, _ in model.named_modules())
-    weights = {
-        f"{paths.find(layer) or layer}.{half}": adapter.weights[f"{layer}.{half}"]
-        for layer in adapter.layers
-        for half in ("lora_a", "lora_b")
-    }
-    return Adapter(weights, adapter.scale)
 
 
 def _from_mlx(folder: Path, config: dict[str, Any]) -> Adapter:

@@ -31,6 +31,7 @@ class Policy:
         mx.eval(self.weights)
 
     def load_adapter(self, adapter: Adapter) -> None:
+        adapter = adapter.renamed_for(self.model)
         self.lora_scale = adapter.scale
         lora.attach(
             self.model, adapter.layers, adapter.rank, adapter.scale, self.network.lora_state, 0

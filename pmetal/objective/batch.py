@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pmetal.objective.presets import Algorithm
 from pmetal.records import Completion, Group
 
+Advantage = float | tuple[float, ...]  # of a whole completion, or of each of its tokens
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -14,7 +16,7 @@ class Sample:
 
     group: Group
     completion: Completion
-    advantage: float
+    advantage: Advantage
     weight: float  # of each of its tokens
 
 
@@ -23,7 +25,7 @@ Batch = tuple[Sample, ...]
 
 def minibatches(
     groups: Sequence[Group],
-    advantages: Sequence[Sequence[float | None]],
+    advantages: Sequence[Sequence[Advantage | None]],
     algorithm: Algorithm,
     max_length: int,
 ) -> list[Batch]:

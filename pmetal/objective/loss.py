@@ -27,7 +27,8 @@ def policy_loss(
     """These samples' part of the minibatch's loss, and statistics summed over their tokens."""
     lengths = [sample.completion.length for sample in samples]
     owner = mx.array(np.repeat(np.arange(len(samples), dtype=np.int32), lengths))
-    advantage = mx.array([sample.advantage for sample in samples], mx.float32)[owner]
+    by_token = [np.broadcast_to(s.advantage, s.completion.length) for s in samples]
+    advantage = mx.array(np.concatenate(by_token, dtype=np.float32))
     weight = mx.array([sample.weight for sample in samples], mx.float32)[owner]
 
     old = mx.stop_gradient(logprobs) if inputs.old is None else inputs.old

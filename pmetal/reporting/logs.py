@@ -14,6 +14,7 @@ from typing import Any
 
 from pmetal.config.sections import WatchSettings
 from pmetal.errors import InputError, RunError
+from pmetal.objective.batch import Advantage
 from pmetal.records import ScoredGroup
 
 METRICS = "metrics.jsonl"
@@ -90,7 +91,7 @@ def prepare_logs(folder: Path, settings: WatchSettings, step: int) -> list[Path]
 
 
 def completion_lines(
-    step: int, groups: Sequence[ScoredGroup], advantages: Sequence[Sequence[float | None]]
+    step: int, groups: Sequence[ScoredGroup], advantages: Sequence[Sequence[Advantage | None]]
 ) -> Iterator[Line]:
     for index, scored in enumerate(groups):
         group = scored.group

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from pmetal.config.sections import WatchSettings
+from pmetal.objective.batch import Advantage
 from pmetal.records import Metrics, ScoredGroup
 from pmetal.reporting.display import open_display
 from pmetal.reporting.facts import RunFacts
@@ -64,7 +65,7 @@ class Reporter:
         self,
         metrics: Mapping[str, float | None],
         groups: Sequence[ScoredGroup] = (),
-        advantages: Sequence[Sequence[float | None]] = (),
+        advantages: Sequence[Sequence[Advantage | None]] = (),
     ) -> None:
         """`advantages` has a row for each group, with a value for each completion."""
         values: Metrics = plain(metrics)

@@ -23,6 +23,7 @@ class PendingGroup:
 
     draw: Draw
     step: int  # that will train on it
+    round: int = 1  # of dynamic sampling: 2 for a replacement, 3 for the replacement of that
     scoring: Future[ScoredGroup] | None = None
     scored: ScoredGroup | None = None
 
@@ -34,38 +35,38 @@ class Collector:
         self._scorer, self._total_steps = scorer, total_steps
         self._sampling: dict[Draw, PendingGroup] = {}
 
-    def order(self, draws: Sequence[Draw], step: int, policy_version: int) -> list[PendingGroup]:
-        pendings = [PendingGroup(draw, step) for draw in draws]
+    def submit(self, draws: Sequence[Draw], step: int, policy_version: int) -> list[PendingGroup]:
+        groups = [PendingGroup(draw, step) for draw in draws]
         began = time.perf_counter()
-        for pending in pendings:
+        for pending in groups:
             if self.world.owns(pending.draw.number):
                 self._sampling[pending.draw] = pending
                 self.source.start(pending.draw, policy_version)
         self.rollout_s += time.perf_counter() - began
-        return pendings
+        return groups
 
-    def sample(self, pendings: Sequence[PendingGroup]) -> None:
+    def sample(self, groups: Sequence[PendingGroup]) -> None:
         """Returns when these are sampled. Others that are under way advance with them."""
         began = time.perf_counter()
-        while any(pending.draw in self._sampling for pending in pendings):
+        while any(pending.draw in self._sampling for pending in groups):
             for group in self.source.advance():
                 pending = self._sampling.pop(group.draw)
                 pending.scoring = self._scorer.submit(group, pending.step, self._total_steps)
         self.rollout_s += time.perf_counter() - began
 
-    def collect(self, pendings: Sequence[PendingGroup]) -> list[ScoredGroup]:
-        """Waits for the scores. All ranks call it, with the same pendings."""
-        self.sample(pendings)
+    def collect(self, groups: Sequence[PendingGroup]) -> list[ScoredGroup]:
+        """Waits for the scores. All ranks call it, with the same groups."""
+        self.sample(groups)
         began = time.perf_counter()
-        if awaited := {t.draw: t for t in pendings if t.scored is None}:
-            groups = [pending.scoring.result() for pending in awaited.values() if pending.scoring]
+        if awaited := {one.draw: one for one in groups if one.scored is None}:
+            results = [pending.scoring.result() for pending in awaited.values() if pending.scoring]
             if self.world.size > 1:
-                shares = self.world.gather([encode(scored) for scored in groups])
-                groups = [self._decode(plain) for share in shares for plain in share]
-            for scored in groups:
+                shares = self.world.gather([encode(scored) for scored in results])
+                results = [self._decode(plain) for share in shares for plain in share]
+            for scored in results:
                 awaited[scored.group.draw].scored = scored
         self.wait_s += time.perf_counter() - began
-        return [pending.scored for pending in pendings if pending.scored]
+        return [pending.scored for pending in groups if pending.scored]
 
     def restore(self, plain: Any, step: int) -> PendingGroup:
         """From a checkpoint. Scores that failed are asked for again: the reward may be mended."""

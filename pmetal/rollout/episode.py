@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from pmetal.config.commands import GrpoSettings
+from pmetal.config.sections import SamplingSettings
 from pmetal.engine.sequence import Request, SamplingParams
 from pmetal.ops.noise import key_of
 from pmetal.records import Message, Prompt, Turn
@@ -15,7 +15,8 @@ from pmetal.server.schema import APIError, ChatRequest
 class Episode:
     def __init__(
         self,
-        settings: GrpoSettings,
+        settings: SamplingSettings,
+        max_turns: int,
         renderer: PromptRenderer,
         complete: Complete,
         key: tuple[int, ...],
@@ -31,6 +32,7 @@ class Episode:
             complete,
             key,
         )
+        self._max_turns = max_turns
         self._one_turn = asyncio.Lock()
         self._heard = time.monotonic()
 
@@ -44,7 +46,7 @@ class Episode:
         settings = self._settings
         async with self._one_turn:
             number = len(self.turns)
-            if number >= settings.max_turns:
+            if number >= self._max_turns:
                 message = f"The episode has had its {number} turns, which is --max-turns."
                 raise APIError(400, message, "too_many_turns")
             request = Request(
@@ -52,7 +54,7 @@ class Episode:
                 key_of(*self._key, number),
                 settings.max_completion_length,
                 SamplingParams(settings.temperature, settings.top_k, settings.top_p),
-                cache_prefix=number + 1 < settings.max_turns,
+                cache_prefix=number + 1 < self._max_turns,
             )
             try:
                 reply = await self._complete_message(request, body, emit)

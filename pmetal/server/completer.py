@@ -13,7 +13,7 @@ from pmetal.ops.noise import key_of
 from pmetal.records import Message, Turn
 from pmetal.server.schema import ChatRequest
 from pmetal.server.streaming import StreamedText
-from pmetal.server.tool_calls import ToolCall, ToolCallParser
+from pmetal.server.tool_calls import ParsedToolCall, ToolCallParser
 
 Emit = Callable[[str], Awaitable[None]]  # takes the next piece of a streamed reply's content
 
@@ -65,7 +65,7 @@ class MessageCompleter:
         )
 
 
-def _as_message(call: ToolCall, key: int) -> Message:
+def _as_message(call: ParsedToolCall, key: int) -> Message:
     """A template may show the id, so it is keyed like the noise. Mistral's wants nine letters."""
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
     return {"id": f"{key:016x}"[:9], "type": "function", "function": function}

@@ -3,19 +3,19 @@
 import hmac
 import itertools
 import time
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from pmetal.config.commands import ServeSettings
+from pmetal.config.sections import SamplingSettings
 from pmetal.engine.async_engine import AsyncEngine
 from pmetal.engine.sequence import Request, SamplingParams
-from pmetal.errors import InputError
 from pmetal.models.chat import Chat
 from pmetal.ops.noise import key_of
 from pmetal.server import endpoint
-from pmetal.server.addresses import is_loopback, read_key
+from pmetal.server.addresses import is_loopback
 from pmetal.server.completer import Emit, MessageCompleter, Reply
 from pmetal.server.prompts import PromptRenderer
 from pmetal.server.schema import APIError, ChatRequest
@@ -25,27 +25,24 @@ KEY_VARIABLE = "PMETAL_API_KEY"
 _UNSUPPORTED = ("logprobs", "logit_bias", "frequency_penalty", "presence_penalty", "functions")
 
 
-def server_key(settings: ServeSettings) -> str | None:
-    key = read_key(KEY_VARIABLE, settings.api_key)
-    if not key and not is_loopback(settings.host):
-        raise InputError(
-            f"--host {settings.host} lets other machines use the model, so it needs a key. "
-            f"Set {KEY_VARIABLE}, or give --api-key."
-        )
-    return key
+@dataclass(frozen=True)
+class ServerOptions:
+    model: str  # the name that clients see
+    key: str | None
+    max_requests: int
+    sampling: SamplingSettings  # the defaults for requests
+    seed: int
 
 
 class Routes:
-    def __init__(
-        self, settings: ServeSettings, key: str | None, chat: Chat, async_engine: AsyncEngine
-    ) -> None:
-        self._settings, self._key = settings, key
+    def __init__(self, options: ServerOptions, chat: Chat, async_engine: AsyncEngine) -> None:
+        self._options, self._key = options, options.key
         self._renderer, self._completer = PromptRenderer(chat), MessageCompleter(chat, async_engine)
         self._numbers, self._open = itertools.count(), 0
         created = int(time.time())
-        self._card = {"id": settings.model, "object": "model", "created": created}
+        self._card = {"id": options.model, "object": "model", "created": created}
         self._card["owned_by"] = "pmetal"
-        self.app = endpoint.application(settings.max_seq_len, self._authorise)
+        self.app = endpoint.application(chat.settings.max_seq_len, self._authorise)
         self.app.router.add_post("/v1/chat/completions", self._complete)
         self.app.router.add_get("/v1/models", self._list_models)
         self.app.router.add_get("/v1/models/{name:.+}", self._describe_model)
@@ -67,23 +64,23 @@ class Routes:
         return web.json_response({"object": "list", "data": [self._card]})
 
     async def _describe_model(self, request: web.Request) -> web.Response:
-        if request.match_info["name"] != self._settings.model:
-            raise APIError(404, f"The one model here is {self._settings.model}.", "model_not_found")
+        if request.match_info["name"] != self._options.model:
+            raise APIError(404, f"The one model here is {self._options.model}.", "model_not_found")
         return web.json_response(self._card)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        if self._open >= self._settings.max_requests:
+        if self._open >= self._options.max_requests:
             message = f"{self._open} requests are under way, which is --max-requests. Try again."
             raise APIError(429, message, "queue_full")
         self._open += 1
         try:
-            return await endpoint.complete(request, self._settings.model, self._respond)
+            return await endpoint.complete(request, self._options.model, self._respond)
         finally:
             self._open -= 1
 
     async def _respond(self, body: ChatRequest, emit: Emit | None) -> Reply:
         _refuse_unsupported(body)
-        settings = self._settings
+        settings = self._options.sampling
         sampling = SamplingParams(
             settings.temperature if body.temperature is None else body.temperature,
             settings.top_k if body.top_k is None else max(0, body.top_k),
@@ -93,7 +90,7 @@ class Routes:
             sampling = SamplingParams(temperature=0)
         most = settings.max_completion_length
         length = min(most, body.max_completion_tokens or body.max_tokens or most)
-        seed = (settings.seed, next(self._numbers)) if body.seed is None else body.seed
+        seed = (self._options.seed, next(self._numbers)) if body.seed is None else body.seed
         request = Request(self._renderer.render(body), key_of(seed), length, sampling, True)
         return await self._completer.complete(request, body, emit)
 

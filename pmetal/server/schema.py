@@ -22,14 +22,14 @@ class _Part(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
 
 
-class _Function(_Part):
+class _FunctionCall(_Part):
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
-class _Call(_Part):
+class _ToolCall(_Part):
     id: str | None = None
-    function: _Function
+    function: _FunctionCall
 
     def plain(self) -> Message:
         """Templates expect the arguments as an object, and clients send them as a string."""
@@ -45,7 +45,7 @@ class _Call(_Part):
 class _Message(_Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
     reasoning_content: str | None = None

@@ -19,7 +19,7 @@ _BETWEEN = re.compile(r"[\s;]*")
 
 
 @dataclass(frozen=True)
-class ToolCall:
+class ParsedToolCall:
     name: str
     arguments: dict[str, Any]
 
@@ -34,7 +34,7 @@ class ToolCallParser:
     tools: Sequence[Message]
     opens_thinking: bool = False
 
-    def split(self, text: str) -> tuple[str, list[ToolCall]]:
+    def split(self, text: str) -> tuple[str, list[ParsedToolCall]]:
         thought, reply = self._after_thinking(text)
         if calls := self._bare(reply):
             return thought.rstrip(), calls
@@ -64,7 +64,7 @@ class ToolCallParser:
         thought, end, reply = text.partition(END_THINK)
         return thought + end, reply
 
-    def _tagged(self, body: str) -> ToolCall | None:
+    def _tagged(self, body: str) -> ParsedToolCall | None:
         try:
             if body.startswith("<function="):
                 return _as_call(qwen3_coder.parse_tool_call(body, self.tools))
@@ -72,7 +72,7 @@ class ToolCallParser:
         except Exception:  # mlx-lm's parser converts the model's text by the client's schema
             return None
 
-    def _bare(self, reply: str) -> list[ToolCall]:
+    def _bare(self, reply: str) -> list[ParsedToolCall]:
         """With no tags to go by, JSON is a call only if it names a tool that was offered."""
         names = {tool["function"]["name"] for tool in self.tools}
         rest, calls = reply.strip().removeprefix(_LLAMA_OPEN).lstrip(), []
@@ -89,7 +89,7 @@ class ToolCallParser:
         return calls
 
 
-def _as_call(value: Any) -> ToolCall | None:
+def _as_call(value: Any) -> ParsedToolCall | None:
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         return None
     arguments = value.get("arguments", value.get("parameters", {}))
@@ -97,7 +97,7 @@ def _as_call(value: Any) -> ToolCall | None:
     if not isinstance(arguments, dict):
         return None
     json.dumps([value["name"], arguments], allow_nan=False, ensure_ascii=False).encode()  # or raise
-    return ToolCall(value["name"], arguments)
+    return ParsedToolCall(value["name"], arguments)
 
 
 def describe(tools: Sequence[Message]) -> str:

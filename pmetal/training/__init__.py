@@ -1,1 +1,1 @@
-"""The loop, and what it needs to update, save and resume a policy."""
+"""The training loop, and what each of its steps does."""

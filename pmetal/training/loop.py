@@ -1,55 +1,89 @@
-"""The training loop. There is one, for every algorithm, policy, source of problems and rank."""
+"""The training loop. Every algorithm, model, source of problems and rank runs this one."""
 
 import time
 from dataclasses import dataclass
 
 from pmetal.evaluation.evaluator import Evaluator
+from pmetal.objective.advantages import advantages
 from pmetal.objective.batch import minibatches
 from pmetal.ops import device
-from pmetal.training.journal import Journal
-from pmetal.training.lesson import Teacher
-from pmetal.training.stopping import Stopper, StopRequested
+from pmetal.records import Metrics
+from pmetal.training.recorder import Recorder
+from pmetal.training.rl import RolloutBuffer
+from pmetal.training.sft import SupervisedExamples
+from pmetal.training.signals import Stopper, StopRequested
+from pmetal.training.step import StepData
 from pmetal.training.update import Updater
 
 
 @dataclass(frozen=True)
 class Loop:
-    teacher: Teacher
+    source: RolloutBuffer | SupervisedExamples
     updater: Updater
     evaluator: Evaluator | None
-    journal: Journal
+    recorder: Recorder
     stopper: Stopper
-    max_length: int
+    max_completion_length: int
 
     def run(self, total_steps: int) -> None:
-        self._close(self.journal.step)
-        for step in range(self.journal.step + 1, total_steps + 1):
-            self._stop_together()
-            began = time.perf_counter()
-            with self.stopper.interruptible():
-                self.journal.activity("sampling")
-                # Problem -> Group -> ScoredGroup and its advantages, in experience.py
-                lesson = self.teacher.lesson(step)
-                self.journal.activity("updating")
-                batches = minibatches(  # -> Batch
-                    lesson.groups, lesson.advantages, self.updater.algorithm, self.max_length
-                )
-                metrics = self.updater.step(batches, step)  # -> new weights, and metrics
-            metrics["time/step_s"] = time.perf_counter() - began
-            metrics["memory/peak_gb"] = device.peak_bytes() / 1e9
+        self._evaluate_and_save(self.recorder.step)
+        for step in range(self.recorder.step + 1, total_steps + 1):
+            self._stop_if_any_rank_must()
+            if isinstance(self.source, RolloutBuffer):
+                self.rl_step(self.source, step)
+            else:
+                self.sft_step(self.source, step)
+            self._evaluate_and_save(step)
 
-            self.journal.record(lesson, metrics)
-            self._close(step)
+    def rl_step(self, buffer: RolloutBuffer, step: int) -> None:
+        began, scale = time.perf_counter(), self.updater.algorithm.scale_rewards
+        with self.stopper.interruptible():
+            self.recorder.activity("sampling")
+            # 1. Draw problems.
+            pending = buffer.draw_problems(step)
+            # 2. Sample a group of completions for each.
+            pending = buffer.sample(pending, step)
+            # 3. Score them. Dynamic sampling then drops the groups with no reward variance.
+            scored = buffer.score(pending)
+            kept = buffer.select(scored, step)
+            # 4. Compute each completion's advantage within its group.
+            data = StepData(
+                groups=[one.group for one in kept],
+                advantages=[advantages([s.total for s in one.scores], scale) for one in kept],
+                metrics=buffer.metrics(pending, kept, step),
+                tokens=sum(one.group.tokens for one in scored),
+                scored=kept,
+            )
+            # 5. Update the weights.
+            update = self._update(data, step, began)
+        # 6. Record the step. A signal waits for this, so that logs and checkpoints agree.
+        self.recorder.record(data, update)
 
-    def _close(self, step: int) -> None:
-        if self.evaluator and self.evaluator.is_due(step) and not self.journal.is_evaluated:
+    def sft_step(self, examples: SupervisedExamples, step: int) -> None:
+        began = time.perf_counter()
+        with self.stopper.interruptible():
+            data = examples.next_step()
+            update = self._update(data, step, began)
+        self.recorder.record(data, update)
+
+    def _update(self, data: StepData, step: int, began: float) -> Metrics:
+        self.recorder.activity("updating")
+        algorithm = self.updater.algorithm
+        batches = minibatches(data.groups, data.advantages, algorithm, self.max_completion_length)
+        return self.updater.step(batches, step) | {
+            "time/step_s": time.perf_counter() - began,
+            "memory/peak_gb": device.peak_bytes() / 1e9,
+        }
+
+    def _evaluate_and_save(self, step: int) -> None:
+        if self.evaluator and self.evaluator.is_due(step) and not self.recorder.is_evaluated:
             with self.stopper.interruptible():
-                self.journal.activity("evaluating")
+                self.recorder.activity("evaluating")
                 metrics = self.evaluator.measure(step)
-            self.journal.record_evaluation(metrics)
-        self.journal.checkpoint_if_due()
+            self.recorder.record_evaluation(metrics)
+        self.recorder.checkpoint_if_due()
 
-    def _stop_together(self) -> None:
+    def _stop_if_any_rank_must(self) -> None:
         if reasons := [r for r in self.updater.world.gather(self.stopper.poll()) if r]:
             self.stopper.reason = reasons[0]
             raise StopRequested

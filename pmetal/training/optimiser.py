@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import mlx.optimizers
 
+from pmetal.checkpoints.store import Checkpoint
 from pmetal.config.sections import WeightSettings
 from pmetal.errors import RunError
 from pmetal.models.tensors import Tensors
@@ -27,6 +28,12 @@ class OptimiserState:
         master = {name: weight.astype(mx.float32) for name, weight in weights.items()}
         zeros = {name: mx.zeros_like(weight) for name, weight in master.items()}
         return cls(master, zeros, zeros)
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> "OptimiserState":
+        weights, m, v = (checkpoint.tensors[name] for name in ("weights", "m", "v"))
+        mx.eval(weights, m, v)
+        return cls(weights, m, v, checkpoint.state.updates)
 
 
 class Optimiser:

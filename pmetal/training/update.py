@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
+import numpy as np
 
 from pmetal.distributed.world import World
 from pmetal.models.head import LOGIT_ROWS
@@ -26,7 +27,7 @@ _TOKEN_MEANS = ("kl", "entropy", "clip_ratio/region_mean", "sampling/logp_diff_m
 
 
 @dataclass
-class Pass:
+class MicroBatch:
     """One micro-batch."""
 
     samples: list[Sample]
@@ -49,20 +50,20 @@ class Updater:
 
     def step(self, batches: Sequence[Batch], step: int) -> Metrics:
         began = time.perf_counter()
-        updates = [self.passes(batch, step) for batch in batches]
+        updates = [self.micro_batches(batch, step) for batch in batches]
         sums: Sums = defaultdict(float)
         norms = []
         with self.policy.training():
             if self.algorithm.beta:
                 with self.policy.as_reference():
-                    for one in (one for passes in updates for one in passes):
-                        one.inputs = replace(one.inputs, reference=self._logprobs(one))
+                    for micro in (micro for micro_batches in updates for micro in micro_batches):
+                        micro.inputs = replace(micro.inputs, reference=self._logprobs(micro))
             referenced = time.perf_counter()
             # The first update's ratio is 1, and needs no old log-probs.
-            for one in (one for passes in updates[1:] for one in passes):
-                one.inputs = replace(one.inputs, old=self._logprobs(one))
-            for passes in updates:
-                norms.append(self.optimiser.apply(self.gradients(passes, sums), step))
+            for micro in (micro for micro_batches in updates[1:] for micro in micro_batches):
+                micro.inputs = replace(micro.inputs, old=self._logprobs(micro))
+            for micro_batches in updates:
+                norms.append(self.optimiser.apply(self.gradients(micro_batches, sums), step))
                 self.policy.set_weights(self.optimiser.state.weights)
 
         totals: Sums = defaultdict(float)
@@ -79,51 +80,51 @@ class Updater:
             "time/update_s": time.perf_counter() - referenced,
         }
 
-    def passes(self, batch: Batch, step: int) -> list[Pass]:
+    def micro_batches(self, batch: Batch, step: int) -> list[MicroBatch]:
         """This rank's share. Without KL, a completion with no advantage has no gradient."""
-        active = [sample for sample in batch if sample.advantage or self.algorithm.beta]
-        passes = []
+        active = [sample for sample in batch if np.any(sample.advantage) or self.algorithm.beta]
+        micro_batches = []
         for samples in microbatches(self.world.share(active), self.micro_batch_tokens):
             sampled = [x for s in samples for turn in s.completion.turns for x in turn.logprobs]
             inputs = LossInputs(sampler=mx.array(sampled, mx.float32) if sampled else None)
             pack = Pack(turns_by_group(samples))
-            passes.append(Pass(samples, pack, inputs, key_of(self.seed, step)))
-        return passes
+            micro_batches.append(MicroBatch(samples, pack, inputs, key_of(self.seed, step)))
+        return micro_batches
 
-    def gradients(self, passes: Sequence[Pass], sums: Sums) -> Tensors:
+    def gradients(self, micro_batches: Sequence[MicroBatch], sums: Sums) -> Tensors:
         """Of one minibatch's loss, over all ranks, unclipped. Adds its statistics to `sums`."""
         weights = self.policy.weights
         total = {name: mx.zeros(weight.shape) for name, weight in weights.items()}
-        for one in passes:
-            (_, statistics), gradients = mx.value_and_grad(self._loss)(weights, one)
+        for micro in micro_batches:
+            (_, statistics), gradients = mx.value_and_grad(self._loss)(weights, micro)
             total = {name: total[name] + gradients[name] for name in total}
             del gradients  # so that each is freed as it is added
             mx.eval(total, statistics)
             for name, value in statistics.items():
                 sums[name] += float(value)
-            sums["tokens"] += len(one.pack.order)
-            sums["positions"] += len(one.pack.ids)
+            sums["tokens"] += len(micro.pack.order)
+            sums["positions"] += len(micro.pack.ids)
         self.policy.set_weights(weights)  # tracing has left its own arrays in the model
         return self.world.sum(total)
 
-    def _loss(self, weights: Tensors, one: Pass) -> tuple[mx.array, dict[str, mx.array]]:
+    def _loss(self, weights: Tensors, micro: MicroBatch) -> tuple[mx.array, dict[str, mx.array]]:
         self.policy.set_weights(weights)
-        logprobs, entropies = self._forward(one, differentiable=True)
-        loss, statistics = policy_loss(logprobs, one.inputs, one.samples, self.algorithm)
+        logprobs, entropies = self._forward(micro, differentiable=True)
+        loss, statistics = policy_loss(logprobs, micro.inputs, micro.samples, self.algorithm)
         return loss, {**statistics, "loss": loss, "entropy": entropies.sum()}
 
-    def _logprobs(self, one: Pass) -> mx.array:
-        logprobs, _ = self._forward(one, differentiable=False)
+    def _logprobs(self, micro: MicroBatch) -> mx.array:
+        logprobs, _ = self._forward(micro, differentiable=False)
         mx.eval(logprobs)
         return logprobs
 
-    def _forward(self, one: Pass, differentiable: bool) -> tuple[mx.array, mx.array]:
+    def _forward(self, micro: MicroBatch, differentiable: bool) -> tuple[mx.array, mx.array]:
         # An episode is never divided, and one with a context for each turn can outgrow the plan.
-        recompute = self.recompute or len(one.pack.ids) > self.micro_batch_tokens
+        recompute = self.recompute or len(micro.pack.ids) > self.micro_batch_tokens
         return self.policy.logprobs(
-            one.pack,
+            micro.pack,
             self.temperature,
-            one.seed,
+            micro.seed,
             differentiable=differentiable,
             recompute=differentiable and recompute,
             logit_rows=self.logit_rows,

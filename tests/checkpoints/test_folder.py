@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pmetal.checkpoints.folder import claim
-from pmetal.config.commands import GrpoSettings
+from pmetal.config.sections import RunSettings
 from pmetal.errors import InputError
 from tests.training import runs
 from tests.training.runs import logged_steps, start
@@ -19,8 +19,8 @@ def in_an_empty_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def claimed(**given):
-    return claim(GrpoSettings(model="m", dataset="d", **given))
+def claimed(adapter=None, **given):
+    return claim(RunSettings(**given), "grpo", {"--adapter": adapter})
 
 
 def test_without_a_name_each_run_gets_the_next_folder_and_resume_takes_the_newest(tmp_path):

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from pmetal.checkpoints import store
+from pmetal.checkpoints.state import SavedState
 from pmetal.errors import InputError, Interrupted, RunError
 from pmetal.evaluation.evaluator import Evaluator
 from pmetal.ops import device
@@ -240,7 +241,8 @@ def test_a_checkpoint_is_written_and_read_with_no_copy_in_memory(tmp_path):
     mx.reset_peak_memory()
     held = mx.get_active_memory()
     tracemalloc.start()
-    saved = store.Checkpoint(1, {}, dict.fromkeys(("weights", "m", "v"), tensors))
+    state = SavedState(command="", settings={}, model="", dataset="", lora_scale=1, budget_bytes=[])
+    saved = store.Checkpoint(1, state, dict.fromkeys(("weights", "m", "v"), tensors))
     store.save_checkpoint(tmp_path, saved)
     loaded = store.load_checkpoint(tmp_path)
     _, peak = tracemalloc.get_traced_memory()

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
+from pmetal.commands import evaluate
 from pmetal.records import Completion, Group, Problem, Prompt, Score, ScoredGroup
 from pmetal.rewards.scorer import Scorer
-from pmetal.training import assessment
 from tests import tiny
 from tests.cli.commands import SUMS, events, invoke, result_of, write_rows
 
@@ -57,14 +57,14 @@ def test_the_table_goes_to_stdout_and_progress_to_stderr(rows, run):
 @pytest.fixture
 def sampled(monkeypatch):
     """The groups of each side that is evaluated."""
-    sides, try_all = [], assessment.try_all
+    sides, sample_all = [], evaluate.sample_all
 
     def watch(*arguments):
-        scored = list(try_all(*arguments))
+        scored = list(sample_all(*arguments))
         sides.append([one.group for one in scored])
         return scored
 
-    monkeypatch.setattr(assessment, "try_all", watch)
+    monkeypatch.setattr(evaluate, "sample_all", watch)
     return sides
 
 
@@ -155,7 +155,7 @@ def test_equal_answers_vote_together_and_a_failed_grade_is_left_out():
     scores = tuple(Score(total, extracted=answer) for answer, total in answers)
     group = Group(Problem(""), Prompt((), ""), (Completion((), ""),) * 6)
     with Scorer([]) as scorer:
-        outcome = assessment.Outcome.of(ScoredGroup(group, scores), scorer)
+        outcome = evaluate.ProblemResult.of(ScoredGroup(group, scores), scorer)
     assert (outcome.right, outcome.graded, outcome.majority_is_right) == (3, 5, True)
 
 

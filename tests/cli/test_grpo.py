@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from pmetal.cli.main import main
-from pmetal.training import assembly
+from pmetal.commands import start
 from tests.fixtures import format_1
 from tests.training import runs
 
@@ -110,9 +110,9 @@ def test_bad_input_exits_2_with_one_message_and_leaves_no_folder(
 @pytest.mark.parametrize("mode", ["lora", "full"])
 def test_mlx_lm_loads_the_run_and_gives_the_trained_logits(tmp_path, monkeypatch, mode):
     runs.use_reward(monkeypatch)
-    policies, make_trainable = [], assembly.make_trainable
+    policies, make_trainable = [], start.make_trainable
     monkeypatch.setattr(
-        assembly,
+        start,
         "make_trainable",
         lambda *given: (policies.append(given[0]), make_trainable(*given)),
     )

@@ -11,7 +11,7 @@ from pmetal.models.adapter_import import read_adapter
 from pmetal.models.chat import Chat
 from pmetal.records import Turn
 from pmetal.rewards.rules import form
-from pmetal.training.demonstrations import Demonstrations
+from pmetal.training.sft import SupervisedExamples
 from tests import tiny
 from tests.cli.commands import SUMS, events, invoke, result_of, write_rows
 from tests.export.trained_runs import make_peft_adapter
@@ -34,14 +34,14 @@ CHATS = [talk("Hi", "Hello there."), talk("A colour?", "Red.", "Another?", "Blue
 @pytest.fixture
 def taught(monkeypatch):
     """The groups that supervised training is given."""
-    groups, lesson = [], Demonstrations.lesson
+    groups, next_step = [], SupervisedExamples.next_step
 
-    def watch(self, step):
-        made = lesson(self, step)
+    def watch(self):
+        made = next_step(self)
         groups.extend(made.groups)
         return made
 
-    monkeypatch.setattr(Demonstrations, "lesson", watch)
+    monkeypatch.setattr(SupervisedExamples, "next_step", watch)
     return groups
 
 

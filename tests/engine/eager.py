@@ -1,6 +1,6 @@
 """A random model's text does not repeat, so by the clock no draft would be worth its cost."""
 
-from pmetal.engine import build
+from pmetal.commands import engine
 from pmetal.engine.speculative.speculation import Speculation
 
 
@@ -20,4 +20,4 @@ class Eager(Speculation):
 
 
 def draft_every_guess(monkeypatch):
-    monkeypatch.setattr(build, "Speculation", Eager)
+    monkeypatch.setattr(engine, "Speculation", Eager)

@@ -181,7 +181,7 @@ def test_the_model_must_be_in_eval_mode():
 def test_the_metal_kernels_write_what_the_fallbacks_write(kv_bits):
     policy, asked = tiny_policy("gemma3_text"), requests([3, 9], 2, max_tokens=4, top_k=50)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dispatch, "use_metal", lambda variant: False)
+        patch.setattr(dispatch, "choose", lambda kernel, variant: kernel.fallback)
         expected = finish(tiny_engine(policy, kv_bits=kv_bits), asked)
     with as_gpu() as launches:
         rows = finish(tiny_engine(policy, kv_bits=kv_bits), asked)

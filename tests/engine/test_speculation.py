@@ -2,8 +2,9 @@ import logging
 
 import pytest
 
-from pmetal.config.sections import EngineSettings, ModelSettings, PromptSettings
-from pmetal.engine.build import build_engine, check_draft_model
+from pmetal.commands.engine import build_engine, check_draft_model
+from pmetal.config.commands import ServeSettings
+from pmetal.config.sections import PromptSettings
 from pmetal.engine.model_runner import ModelRunner
 from pmetal.engine.scheduler import Budget
 from pmetal.engine.sequence import Prefix, Request, Sequence
@@ -111,10 +112,12 @@ def test_the_lookup_index_is_bounded():
 
 def test_a_draft_model_with_another_vocabulary_is_refused():
     folder = checkpoint("qwen3")
-    chat, model = Chat.load(folder, PromptSettings()), ModelSettings(model=str(folder))
-    check_draft_model(chat, model, EngineSettings(draft_model=str(checkpoint("qwen3", seed=1))))
+    chat, model = Chat.load(folder, PromptSettings()), str(folder)
+    check_draft_model(
+        chat, ServeSettings(model=model, draft_model=str(checkpoint("qwen3", seed=1)))
+    )
     with pytest.raises(InputError, match="another vocabulary"):
-        check_draft_model(chat, model, EngineSettings(draft_model=str(checkpoint("llama"))))
+        check_draft_model(chat, ServeSettings(model=model, draft_model=str(checkpoint("llama"))))
 
 
 @pytest.mark.parametrize(
@@ -123,9 +126,9 @@ def test_a_draft_model_with_another_vocabulary_is_refused():
 def test_a_model_that_cannot_speculate_says_so_in_one_line(family, notice, caplog):
     folder = checkpoint(family)
     with caplog.at_level(logging.INFO, "pmetal"):
-        model, chat = ModelSettings(model=str(folder)), Chat.load(folder, PromptSettings())
+        model, chat = str(folder), Chat.load(folder, PromptSettings())
         policy = tiny_policy(family)
-        engine = build_engine(policy, chat, model, EngineSettings(speculative=True), Budget())
+        engine = build_engine(policy, chat, ServeSettings(model=model, speculative=True), Budget())
     finish(engine, requests(size=1))
     assert engine.counts.drafted == 0
     assert [notice in message for message in caplog.messages] == [True]

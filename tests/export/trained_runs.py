@@ -78,7 +78,7 @@ def make_peft_adapter(folder, **options):
 
 def logits_with(adapter_folder, family="qwen3"):
     policy = load_policy(tiny.checkpoint(family), ModelSettings(model="tiny"))
-    policy.load_adapter(read_adapter(adapter_folder, policy.model))
+    policy.load_adapter(read_adapter(adapter_folder).renamed_for(policy.model))
     return logits_of(policy.model)
 
 

@@ -6,14 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from pmetal.commands.planning import describe_workload, fit_or_refuse
 from pmetal.config.commands import EvalSettings, GrpoSettings, ServeSettings, TrainSettings
 from pmetal.config.resolve import resolve
 from pmetal.errors import InputError
-from pmetal.memory.costs import UpdateCost
-from pmetal.memory.plan import BatchShape, plan_memory
+from pmetal.memory.costs import BatchShape, UpdateCost
 from pmetal.memory.shape import ModelShape, VisionShape
 from pmetal.models import head
 from pmetal.models.adapter import Adapter, write_adapter
+from pmetal.models.adapter_import import read_adapter
 from pmetal.models.loading import load_policy
 from pmetal.ops import causal, device
 from pmetal.records import Group, Problem, Prompt, Turn
@@ -60,6 +61,11 @@ CONFIGS = {
     "Qwen/Qwen3-8B": qwen("qwen3", 36, 4096, 12288, 32, 8, tied=False),
     VISION: qwen("qwen2_vl", 28, 1536, 8960, 12, 2, vision_config=TOWER),
 }
+
+
+def plan_memory(folder, settings, batch):
+    adapter = read_adapter(settings.adapter) if settings.adapter else None
+    return fit_or_refuse(describe_workload(folder, settings, batch, adapter), settings)
 
 
 @pytest.fixture

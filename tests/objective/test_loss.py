@@ -7,6 +7,7 @@ import pytest
 from pmetal.objective.batch import minibatches
 from pmetal.objective.loss import LossInputs, policy_loss
 from pmetal.objective.presets import PRESETS, Algorithm
+from pmetal.records import Completion, Group, Problem, Prompt, Turn
 from tests.objective.steps import of_lengths
 
 
@@ -98,3 +99,13 @@ def test_the_samplers_gap_is_a_weight_of_at_most_three():
     sampler = [-2 - float(np.log(weight)) for weight in (0.5, 2)] + [-200.0]
     _, gradient, _ = differentiate([-2.0] * 3, batch, Algorithm(), sampler=sampler)
     np.testing.assert_allclose(-gradient, [0.5, 2, 3], rtol=1e-5)
+
+
+def test_an_advantage_for_each_token_weighs_each_tokens_gradient():
+    completion = Completion((Turn((0,), (1, 2, 3), ()),), "")
+    group = Group(Problem(""), Prompt((0,), ""), (completion, completion))
+    [batch] = minibatches([group], [[(3.0, 0.0, -6.0), 1.5]], PRESETS["grpo"], 8)
+    gradient = mx.grad(lambda x: policy_loss(x, LossInputs(), batch, PRESETS["grpo"])[0])(
+        mx.zeros(6)
+    )
+    assert gradient.tolist() == pytest.approx([-0.5, 0, 1, -0.25, -0.25, -0.25])

@@ -4,6 +4,7 @@ import contextlib
 
 from openai import OpenAI
 
+from pmetal.commands.serve import server_options
 from pmetal.config.commands import ServeSettings
 from pmetal.engine.async_engine import AsyncEngine
 from pmetal.engine.sequence import Prefix, Sequence
@@ -51,7 +52,7 @@ def scripted_server(script, family="qwen2", **settings):
     chat = Chat.load(checkpoint(family), settings)
     async_engine = AsyncEngine(ScriptedEngine(chat, script))
     with bind("127.0.0.1", 0, "") as listener, HTTPThread() as http, pumping(async_engine):
-        http.serve(Routes(settings, settings.api_key, chat, async_engine).app, listener)
+        http.serve(Routes(server_options(settings), chat, async_engine).app, listener)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         with OpenAI(base_url=url, api_key=settings.api_key or "unused", max_retries=0) as client:
             yield client, async_engine.engine

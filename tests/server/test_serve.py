@@ -12,6 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from pmetal.cli.main import main
+from pmetal.commands import serve as assembly
 from pmetal.config.commands import ServeSettings
 from pmetal.config.resolve import resolve
 from pmetal.config.sections import PromptSettings
@@ -19,7 +20,6 @@ from pmetal.engine.sequence import Request, SamplingParams
 from pmetal.models.adapter import Adapter, write_adapter
 from pmetal.models.chat import Chat
 from pmetal.server.http_thread import bind
-from pmetal.training import serving as assembly
 from tests.naive import finish, tiny_engine, tiny_policy
 from tests.rollout.task_app.apps import HELLO
 from tests.server.threads import while_serving

@@ -11,12 +11,12 @@ from pathlib import Path
 import psutil
 from safetensors.numpy import load_file
 
+from pmetal.commands import grpo, train
 from pmetal.config.commands import GrpoSettings, TrainSettings
 from pmetal.config.resolve import resolve
 from pmetal.config.sections import flag
 from pmetal.rewards import choice
 from pmetal.rewards.reward import Reward, Verdict
-from pmetal.training.run import run
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]
@@ -92,7 +92,8 @@ def resume(folder, command="grpo", **given):
 
 
 def run_with(command, given, config=None):
-    return run(resolve({"grpo": GrpoSettings, "train": TrainSettings}[command], given, config))
+    kind, module = {"grpo": (GrpoSettings, grpo), "train": (TrainSettings, train)}[command]
+    return module.run(resolve(kind, given, config))
 
 
 def flags(folder, command="grpo", **given):

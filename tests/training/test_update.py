@@ -35,7 +35,7 @@ def fast_gradients(policy, groups=GROUPS, advantages=ADVANTAGES, **options):
     (batch,) = minibatches(groups, advantages, GRPO, 16)
     update = updater(policy, **options)
     with policy.training():
-        return update.gradients(update.passes(batch, 1), defaultdict(float))
+        return update.gradients(update.micro_batches(batch, 1), defaultdict(float))
 
 
 def naive_gradients(policy, groups=GROUPS, advantages=ADVANTAGES):

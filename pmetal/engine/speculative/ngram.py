@@ -2,6 +2,7 @@
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from pmetal.engine.sequence import Prefix, Sequence
 from pmetal.engine.speculative.speculation import Guess
@@ -68,7 +69,7 @@ class _Table:
     def __init__(self) -> None:
         self._next: dict[tuple[int, ...], dict[int, int]] = {}
 
-    def add(self, context: tuple[int, ...], tokens: list[int]) -> None:
+    def add(self, context: tuple[int, ...], tokens: Iterable[int]) -> None:
         for token in tokens:
             for order in _ORDERS:
                 if order <= len(context):

@@ -47,7 +47,7 @@ _VERDICT = re.compile(r"\W{0,3}\b(?:(?i:yes|no|true|false)\b(?! [a-z])|[A-Z][.)]
 _STATED = re.compile(r"\b(?:answer|option|choice) is:?\s*", re.I)
 
 
-class _Span(NamedTuple):
+class _TextSpan(NamedTuple):
     start: int
     end: int
     text: str
@@ -58,7 +58,7 @@ def marked_answer(reply: str, truncated: bool = False) -> str | None:
     enclosed = [*_tags(reply), *_boxes(reply)]
     # A truncated last line may have lost digits.
     lines = [line for line in _lines(reply) if not (truncated and line.end == len(reply))]
-    marks: list[_Span] = []
+    marks: list[_TextSpan] = []
     for mark in sorted(enclosed + lines, key=lambda span: (span.start, -span.end)):
         if not mark.text.strip():
             continue
@@ -105,21 +105,21 @@ def _words(text: str) -> str:
     return f" {' '.join(_WORD.findall(text.lower()))} "
 
 
-def _last_run(reply: str, spans: list[_Span], joiner: re.Pattern[str]) -> list[_Span]:
+def _last_run(reply: str, spans: list[_TextSpan], joiner: re.Pattern[str]) -> list[_TextSpan]:
     first = len(spans) - 1
     while first > 0 and joiner.fullmatch(reply, spans[first - 1].end, spans[first].start):
         first -= 1
     return spans[first:]
 
 
-def _listed(spans: list[_Span]) -> str | None:
+def _listed(spans: list[_TextSpan]) -> str | None:
     distinct = {squeeze(tidy(span.text)): span.text.strip() for span in spans}
     return ", ".join(distinct.values()) or None
 
 
-def _expressions(text: str) -> list[_Span]:
+def _expressions(text: str) -> list[_TextSpan]:
     return [
-        _Span(*found.span(), found[0])
+        _TextSpan(*found.span(), found[0])
         for found in _MATHS.finditer(text)
         if found["set_off"] or re.search(r"\d|\\pi|π", found[0])
         for found in _inside_aside(found)
@@ -134,25 +134,25 @@ def _inside_aside(found: re.Match[str]) -> Iterator[re.Match[str]]:
     return (match for match in inner if re.search(r"\d", match[0]))
 
 
-def _tags(reply: str) -> Iterator[_Span]:
-    return (_Span(*found.span(), found[1]) for found in _TAGGED.finditer(reply))
+def _tags(reply: str) -> Iterator[_TextSpan]:
+    return (_TextSpan(*found.span(), found[1]) for found in _TAGGED.finditer(reply))
 
 
-def _boxes(reply: str) -> Iterator[_Span]:
+def _boxes(reply: str) -> Iterator[_TextSpan]:
     opened: list[re.Match[str]] = []
     for token in _BRACE.finditer(reply):
         if token[1] or token[0] == "{":
             opened.append(token)
         elif token[0] == "}" and opened and (start := opened.pop())[1]:
-            yield _Span(start.start(), token.end(), reply[start.end() : token.start()])
-    yield from (_Span(*found.span(), found[1]) for found in _BARE_BOX.finditer(reply))
+            yield _TextSpan(start.start(), token.end(), reply[start.end() : token.start()])
+    yield from (_TextSpan(*found.span(), found[1]) for found in _BARE_BOX.finditer(reply))
 
 
-def _lines(reply: str) -> Iterator[_Span]:
+def _lines(reply: str) -> Iterator[_TextSpan]:
     for found in _LABEL.finditer(reply):
-        yield _Span(*found.span(), _FIRST_SENTENCE.split(found[1])[0])
+        yield _TextSpan(*found.span(), _FIRST_SENTENCE.split(found[1])[0])
     end = len(reply.rstrip())
     for found in _HASHES.finditer(reply):
         is_heading = found.end() < end and _HEADING.match(found[1])  # Markdown's, with text below
         if not is_heading and not _LABEL.match(found[0]):
-            yield _Span(*found.span(), found[1])
+            yield _TextSpan(*found.span(), found[1])

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from aiohttp import web
 
-from pmetal.config.commands import GrpoSettings
+from pmetal.config.sections import SamplingSettings, TaskSettings
 from pmetal.models.chat import Chat
 from pmetal.rollout.episode import Episode
 from pmetal.rollout.task_app.client import AppClient, Failure, back_off
@@ -29,12 +29,21 @@ class EpisodeResult:
 class EpisodeRunner:
     """`app` is the callback server, which the task app reaches at `url`."""
 
-    def __init__(self, settings: GrpoSettings, chat: Chat, client: AppClient, url: str) -> None:
+    def __init__(
+        self,
+        settings: TaskSettings,
+        sampling: SamplingSettings,
+        model: str,
+        chat: Chat,
+        client: AppClient,
+        url: str,
+    ) -> None:
         self._settings, self._client, self._url = settings, client, url
+        self._sampling, self._model = sampling, model
         self._renderer = PromptRenderer(chat)
         self._seats = asyncio.Semaphore(settings.max_concurrent_rollouts)
         self._episodes: dict[str, Episode] = {}  # by token
-        self.app = endpoint.application(settings.max_seq_len)
+        self.app = endpoint.application(chat.settings.max_seq_len)
         for ending in ("", "/", "/chat/completions", "/v1/chat/completions"):
             self.app.router.add_post("/episodes/{token}" + ending, self._complete)
 
@@ -45,7 +54,9 @@ class EpisodeRunner:
         attempt = 0
         async with self._seats:
             while True:
-                episode = Episode(self._settings, self._renderer, complete, key)
+                episode = Episode(
+                    self._sampling, self._settings.max_turns, self._renderer, complete, key
+                )
                 try:
                     return EpisodeResult(episode, await self._attempt(episode, seed, mode))
                 except Failure as failure:
@@ -82,11 +93,11 @@ class EpisodeRunner:
     def _order(self, seed: int, mode: Mode, token: str) -> dict[str, Any]:
         settings, run_id = self._settings, f"{mode}-{seed}-{secrets.token_hex(6)}"
         policy = {
-            "model": settings.model,
+            "model": self._model,
             "inference_url": f"{self._url}/episodes/{token}",
             "trace_correlation_id": run_id,
-            "temperature": settings.temperature,
-            "max_tokens": settings.max_completion_length,
+            "temperature": self._sampling.temperature,
+            "max_tokens": self._sampling.max_completion_length,
         }
         return {
             "run_id": run_id,
@@ -103,7 +114,7 @@ class EpisodeRunner:
         assert task is not None
         episode.calls.add(task)
         try:
-            return await endpoint.complete(request, self._settings.model, episode.respond)
+            return await endpoint.complete(request, self._model, episode.respond)
         except APIError as api_error:
             episode.api_error = api_error
             raise

@@ -7,8 +7,9 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-from pmetal.config.commands import GrpoSettings
+from pmetal.config.sections import SamplingSettings, TaskSettings
 from pmetal.engine.async_engine import AsyncEngine
+from pmetal.engine.engine import Engine
 from pmetal.engine.sequence import Request
 from pmetal.errors import InputError, RunError
 from pmetal.models.chat import Chat
@@ -44,7 +45,7 @@ class TaskApp:
     """Making one checks the addresses, the app's health and the key. It needs no model."""
 
     def __init__(
-        self, settings: GrpoSettings, rank: int, ranks: int, stack: contextlib.ExitStack
+        self, settings: TaskSettings, rank: int, ranks: int, stack: contextlib.ExitStack
     ) -> None:
         self.url, self._settings = app_url(settings), settings
         callback = choose_callback(settings, rank, ranks)
@@ -53,12 +54,22 @@ class TaskApp:
         self._callback_url = callback.url or http_url(
             callback.host, self._listener.getsockname()[1]
         )
+        self._engine: AsyncEngine | None = None
         self._http = stack.enter_context(HTTPThread())
         self._http.start(self._http.resources.enter_async_context(self._client)).result()
 
-    def listen(self, chat: Chat) -> None:
-        self._runner = EpisodeRunner(self._settings, chat, self._client, self._callback_url)
+    def listen(self, model: str, chat: Chat, sampling: SamplingSettings) -> None:
+        self._chat = chat
+        self._runner = EpisodeRunner(
+            self._settings, sampling, model, chat, self._client, self._callback_url
+        )
         self._http.serve(self._runner.app, self._listener)
+
+    def source(
+        self, seeds: range, mode: Mode, group_size: int, engine: Engine, key: int
+    ) -> "TaskSource":
+        self._engine = self._engine or AsyncEngine(engine)  # training and evaluation share it
+        return TaskSource(seeds, mode, self, self._chat, self._engine, group_size, key)
 
     def play(
         self, seed: int, mode: Mode, complete: Complete, keys: Sequence[tuple[int, ...]]
@@ -68,16 +79,19 @@ class TaskApp:
 
         return self._http.start(play_all())
 
-    def first_prompt(self, seed: int, chat: Chat) -> Prompt:
+    def preview(self, seed: int) -> tuple[str, list[int]]:
         """Plays an episode of empty replies, which shows that the app can call back."""
 
         async def say_nothing(request: Request, body: ChatRequest, emit: Emit | None) -> Reply:
-            return Reply(Turn(request.prompt.ids, (min(chat.stop_ids),), (0.0,)), "", [], "stop")
+            return Reply(
+                Turn(request.prompt.ids, (min(self._chat.stop_ids),), (0.0,)), "", [], "stop"
+            )
 
         [outcome] = self.play(seed, "eval", say_nothing, [()]).result()
         if not outcome.episode.opening:
             raise InputError(f"On seed {seed}, {outcome.failure}. {_REMEDY}")
-        return outcome.episode.opening[1]
+        prompt = outcome.episode.opening[1]
+        return prompt.text, [len(prompt.ids)]
 
 
 class TaskSource:

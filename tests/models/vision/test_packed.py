@@ -93,7 +93,7 @@ def test_mlx_vlm_loads_the_adapter_and_takes_a_sampled_placeholder_as_text(famil
         logits = model(mx.array([prompt.ids + ids]), **inputs).logits[0, len(prompt.ids) - 1 : -1]
         theirs = nn.log_softmax(logits)[mx.arange(len(ids)), mx.array(ids)]
         np.testing.assert_allclose(logprobs(policy, [prompt], ids), theirs, atol=1e-4)
-    assert read_adapter(tmp_path, policy.model).weights.keys() == policy.weights.keys()
+    assert read_adapter(tmp_path).renamed_for(policy.model).weights.keys() == policy.weights.keys()
 
 
 @pytest.mark.parametrize("family", KINDS)

@@ -11,14 +11,14 @@ from click.testing import CliRunner
 from mlx.utils import tree_flatten
 
 from pmetal.cli.main import main
+from pmetal.commands import grpo, train
+from pmetal.commands.loading import ModelFiles
 from pmetal.config.commands import GrpoSettings, TrainSettings
 from pmetal.config.resolve import resolve
 from pmetal.export.export import export_run
 from pmetal.models.adapter_import import read_adapter
 from pmetal.models.vision.processors import IdeficsProcessor, QwenProcessor
 from pmetal.records import Problem
-from pmetal.training.preflight import ModelFiles
-from pmetal.training.run import run
 from tests import tiny
 from tests.engine.eager import draft_every_guess
 from tests.oracles.record_vision import COMPLETION
@@ -48,7 +48,7 @@ def train(family, rows, name="run", **settings):
         **{"num_generations": 4, "max_completion_length": 5, "learning_rate": 1e-2},
         "reward": lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids],
     } | settings
-    assert run(resolve(GrpoSettings, settings))["ok"]
+    assert grpo.run(resolve(GrpoSettings, settings))["ok"]
     lines = map(json.loads, (settings["output"] / "metrics.jsonl").read_text().splitlines())
     steps = [line for line in lines if line["event"] == "step"]
     assert all(step["grad_norm"] > 0 for step in steps)
@@ -58,7 +58,7 @@ def train(family, rows, name="run", **settings):
 def logprobs(files, adapter=None):
     policy = files.load()
     if adapter:
-        policy.load_adapter(read_adapter(adapter, policy.model))
+        policy.load_adapter(read_adapter(adapter).renamed_for(policy.model))
     pack = pack_of([files.chat.render(mixed_problems()[0])], COMPLETION)
     return np.array(policy.logprobs(pack, 1.0)[0])
 
@@ -113,10 +113,10 @@ def test_a_warm_start_learns_replies_that_only_the_pictures_tell_apart(tmp_path)
     rows = [{"problem": "?", "image": picture((56, 56), n), "solution": "xy"[n]} for n in range(2)]
     settings = {"model": checkpoint(), "vlm": True, "dataset": rows, "system_prompt": ""}
     settings |= {"output": tmp_path, "max_steps": 30, "prompts_per_step": 2, "learning_rate": 3e-3}
-    run(resolve(TrainSettings, settings))
+    train.run(resolve(TrainSettings, settings))
     files = model_files("qwen2_vl")
     policy = files.load()
-    policy.load_adapter(read_adapter(tmp_path, policy.model))
+    policy.load_adapter(read_adapter(tmp_path).renamed_for(policy.model))
     prompts = [files.chat.render(Problem("?", images=(row["image"],))) for row in rows]
     scores = policy.logprobs(pack_of(prompts, tuple(b"x"), tuple(b"y")), 1.0)[0].reshape(2, 2)
     assert scores.argmax(1).tolist() == [0, 1]

@@ -6,10 +6,10 @@ import aiohttp
 import mlx.core as mx
 import pytest
 
+from pmetal.commands.loading import ModelFiles
 from pmetal.engine.engine import Engine
 from pmetal.models.pack import Tree
-from pmetal.training.experience import Experience
-from pmetal.training.preflight import ModelFiles
+from pmetal.training.recorder import Recorder
 from tests.rollout.task_app.apps import HELLO, KEY, App, completions, lines, one_turn, train
 from tests.tiny import checkpoint
 
@@ -26,13 +26,13 @@ async def three_turns(order, ask):
 @pytest.fixture
 def groups(monkeypatch):
     """Those that were trained on."""
-    seen, lesson = [], Experience.lesson
+    seen, record = [], Recorder.record
 
-    def watched(self, step):
-        seen.extend((taught := lesson(self, step)).groups)
-        return taught
+    def watched(self, data, update):
+        seen.extend(data.groups)
+        record(self, data, update)
 
-    monkeypatch.setattr(Experience, "lesson", watched)
+    monkeypatch.setattr(Recorder, "record", watched)
     return seen
 
 

@@ -1,82 +1,37 @@
-"""Everything that can be checked before the weights are loaded."""
+"""Reads a command's rows, and checks them against the model before its weights are loaded."""
 
 import hashlib
-import json
 import logging
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import Any
 
 from pmetal.config.commands import InputSettings
-from pmetal.data.dataset import Dataset
+from pmetal.config.sections import DataSettings
+from pmetal.data.dataset import Dataset, load_dataset
 from pmetal.errors import InputError
-from pmetal.models import hub, vision
 from pmetal.models.chat import Chat
-from pmetal.models.loading import load_policy
-from pmetal.models.policy import Policy
-from pmetal.models.vocabulary import load_tokenizer
 from pmetal.records import Problem
 from pmetal.rewards.scorer import Scorer
-
-if TYPE_CHECKING:
-    from pmetal.models.vision.processors import Processor
 
 logger = logging.getLogger(__name__)
 
 _MEASURED = 256  # prompts: the longest by their text, and as many spread over the dataset
 
 
-@dataclass(frozen=True)
-class ModelFiles:
-    """A model whose configuration and tokenizer are at hand, and whose weights may not be."""
-
-    settings: InputSettings
-    folder: Path
-    chat: Chat
-    processor: "Processor | None" = None  # of images, with --vlm
-
-    @classmethod
-    def find(cls, settings: InputSettings) -> "ModelFiles":
-        if settings.vlm:
-            vision.require_extra()
-        trust = settings.trust_remote_code
-        folder = hub.locate(settings.model, weights=False, trust_remote_code=trust)
-        if not settings.vlm:
-            return cls(settings, folder, Chat.load(folder, settings, trust))
-        from pmetal.models.vision.chat import VisionChat
-        from pmetal.models.vision.processors import load_processor
-
-        processor = load_processor(folder, settings.model, settings.max_image_size)
-        chat = VisionChat(folder, load_tokenizer(folder, trust), settings, processor)
-        return cls(settings, folder, chat, processor)
-
-    def load(self, quantise: bool = False) -> Policy:
-        if self.processor is None:
-            return load_policy(self._with_weights(), self.settings, quantise)
-        from pmetal.models.vision.loading import load_vision_policy
-
-        return load_vision_policy(self._with_weights(), self.settings, self.processor, quantise)
-
-    def fingerprint(self) -> str:
-        """Of the configuration, and of each weight file's size and 64 samples of its content."""
-        folder = self._with_weights()
-        digest = hashlib.sha256(json.dumps(hub.read_config(folder), sort_keys=True).encode())
-        for path in hub.weight_files(folder):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for part in range(64):
-                    file.seek(size * part // 64)
-                    digest.update(str(size).encode() + file.read(4096))
-        return digest.hexdigest()[:16]
-
-    def _with_weights(self) -> Path:
-        return hub.locate(self.settings.model, trust_remote_code=self.settings.trust_remote_code)
+def read_rows(settings: InputSettings, **options: Any) -> Dataset:
+    is_raw = settings.chat_template == "none"
+    return load_dataset(settings.section(DataSettings), is_raw=is_raw, **options)
 
 
-def usable_rows(dataset: Dataset, model: ModelFiles, scorer: Scorer | None) -> Dataset:
+def has_gold(problems: Sequence[Problem]) -> bool:
+    return any(problem.gold is not None for problem in problems)
+
+
+def usable_rows(
+    dataset: Dataset, settings: InputSettings, chat: Chat, scorer: Scorer | None
+) -> Dataset:
     """Refuses what the user has to mend, and leaves out what may be skipped."""
-    settings, chat = model.settings, model.chat
     pictured = next((problem for problem in dataset.problems if problem.images), None)
     if pictured and not settings.vlm:
         raise InputError(f"{pictured.origin} has an image. Add --vlm, with a vision model.")
@@ -113,13 +68,16 @@ def likely_longest(problems: Sequence[Problem], size: Callable[[Problem], float]
     return sorted(problems, key=size, reverse=True)[:_MEASURED]
 
 
-def prompt_size(problem: Problem) -> int:
-    """A cheap stand-in for a prompt's tokens, for finding the longest without tokenising all."""
-    return len(str(problem.prompt)) + 1000 * len(problem.images)
+def longest_prompt(chat: Chat, problems: Sequence[Problem]) -> int:
+    """In tokens. Only the prompts with the most characters and images are tokenised."""
+    longest = likely_longest(problems, lambda p: len(str(p.prompt)) + 1000 * len(p.images))
+    return max(chat.lengths(longest))
 
 
-def spread(problems: Sequence[Problem]) -> Sequence[Problem]:
-    return problems[:: max(1, len(problems) // _MEASURED)]
+def preview_rows(chat: Chat, problems: Sequence[Problem]) -> tuple[str, list[int]]:
+    """The first prompt, and the lengths of some that are spread over the dataset."""
+    spread = problems[:: max(1, len(problems) // _MEASURED)]
+    return chat.render(problems[0]).text, chat.lengths(spread)
 
 
 def _with_readable_images(dataset: Dataset, skip: bool) -> Dataset:

@@ -2,6 +2,7 @@
 
 import logging
 
+from pmetal.config.commands import ModelCommandSettings
 from pmetal.config.sections import EngineSettings, ModelSettings, PromptSettings
 from pmetal.engine.engine import Engine
 from pmetal.engine.model_runner import ModelRunner
@@ -21,15 +22,16 @@ logger = logging.getLogger(__name__)
 
 
 def build_engine(
-    policy: Policy, chat: Chat, model: ModelSettings, settings: EngineSettings, budget: Budget
+    policy: Policy, chat: Chat, command: ModelCommandSettings, budget: Budget
 ) -> Engine:
+    settings = command.section(EngineSettings)
     if not isinstance(policy.network, PackedModel):  # loading has said what is off
         return Engine(UnbatchedRunner(policy.network), chat.stop_ids, budget)
     runner = ModelRunner(policy.network, settings.grpo_kv_bits, budget.prefix_cache_bytes)
     speculation = None
     if settings.speculative or settings.draft_model:
         if runner.can_roll_back:
-            drafter = _drafter(chat, model, settings, budget)
+            drafter = _drafter(chat, command.section(ModelSettings), settings, budget)
             speculation = Speculation(drafter, settings.speculative_draft_tokens)
         else:
             logger.warning(
@@ -38,8 +40,9 @@ def build_engine(
     return Engine(runner, chat.stop_ids, budget, speculation)
 
 
-def check_draft_model(chat: Chat, model: ModelSettings, settings: EngineSettings) -> None:
-    """Needs no weights."""
+def check_draft_model(chat: Chat, model: ModelCommandSettings) -> None:
+    """Refuses a draft model whose vocabulary is not the policy's. Loads no weights."""
+    settings = model.section(EngineSettings)
     if not settings.draft_model:
         return
     trust = model.trust_remote_code

@@ -7,7 +7,7 @@ import pytest
 from pmetal.errors import RunError
 from pmetal.objective.presets import PRESETS
 from pmetal.rewards.reward import Verdict
-from pmetal.training.experience import MOST_ROUNDS
+from pmetal.training.rl import MAX_ROUNDS
 from pmetal.training.update import Updater
 from tests.training import runs
 from tests.training.runs import logged_steps, result, resume, start
@@ -93,7 +93,7 @@ def test_dapo_stops_at_its_cap_trains_on_what_it_has_and_says_so_once(
 ):
     runs.use_reward(monkeypatch, tied(range(1, 99)))
     start(tmp_path, dapo=True, max_steps=2, prompts_per_step=2, **QUICK)
-    assert MOST_ROUNDS == 10
+    assert MAX_ROUNDS == 10
     assert values(tmp_path, "dynamic_sampling/rounds") == [10, 10]
     assert values(tmp_path, "dynamic_sampling/sampled_groups") == [11, 20]
     assert trained_on(tmp_path)[0] == [0]

@@ -6,9 +6,9 @@ import threading
 import mlx.core as mx
 import pytest
 
-from pmetal.engine import build
+from pmetal.commands import engine
 from pmetal.engine.model_runner import ModelRunner
-from pmetal.training.journal import Journal
+from pmetal.training.recorder import Recorder
 from tests.training import runs
 
 
@@ -41,7 +41,7 @@ def test_the_trainer_sees_the_sampled_ids_at_the_sampling_temperature(tmp_path):
 
 
 def test_memory_is_flat_from_step_to_step_and_the_buffer_cache_is_capped(tmp_path, monkeypatch):
-    held, record = [], Journal.record
+    held, record = [], Recorder.record
 
     def watched(journal, *given):
         record(journal, *given)
@@ -50,7 +50,7 @@ def test_memory_is_flat_from_step_to_step_and_the_buffer_cache_is_capped(tmp_pat
             mx.synchronize()
             held.append(mx.get_active_memory())
 
-    monkeypatch.setattr(Journal, "record", watched)
+    monkeypatch.setattr(Recorder, "record", watched)
     given = {"prompts_per_step": 1, "num_generations": 2, "max_completion_length": 2}
     before = mx.set_cache_limit(2**40)
     try:
@@ -90,9 +90,9 @@ def test_a_long_prompt_is_read_in_passes_too_short_for_the_gpus_watchdog(tmp_pat
 
 
 def test_speculative_draft_tokens_reaches_the_engine(tmp_path, monkeypatch):
-    limits, speculation = [], build.Speculation
+    limits, speculation = [], engine.Speculation
     monkeypatch.setattr(
-        build,
+        engine,
         "Speculation",
         lambda drafter, most: limits.append(most) or speculation(drafter, most),
     )

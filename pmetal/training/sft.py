@@ -1,4 +1,4 @@
-"""Supervised training's teacher: each row's own reply, with an advantage of 1."""
+"""Supplies each supervised step with the rows' own replies, each with an advantage of 1."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,22 +6,23 @@ from typing import Any
 from pmetal.models.chat import Chat
 from pmetal.objective.presets import Algorithm
 from pmetal.records import Completion, Draw, Group, Problem, Turn
-from pmetal.training.lesson import Lesson, Stream
+from pmetal.rollout.stream import ProblemStream
+from pmetal.training.step import StepData
 
 # Before any update the ratio is 1, and this is the mean negative log-likelihood of a token.
-IMITATION = Algorithm(surrogate="cispo", normaliser="token")
+SFT = Algorithm(surrogate="cispo", normaliser="token")
 
 
-class Demonstrations:
+class SupervisedExamples:
     def __init__(self, problems: Sequence[Problem], chat: Chat, prompts: int, seed: int) -> None:
         self._problems, self._chat, self._prompts = problems, chat, prompts
-        self._stream = Stream(len(problems), seed)
+        self._stream = ProblemStream(len(problems), seed)
 
-    def lesson(self, step: int) -> Lesson:
+    def next_step(self) -> StepData:
         groups = [self._group(draw) for draw in self._stream.take(self._prompts)]
-        tokens = sum(len(group.prompt.ids) + group.completions[0].length for group in groups)
+        tokens = sum(group.tokens for group in groups)
         epoch = self._stream.drawn / len(self._problems)
-        return Lesson(groups, [[1.0]] * len(groups), {"epoch": epoch}, tokens)
+        return StepData(groups, [[1.0]] * len(groups), {"epoch": epoch}, tokens)
 
     def snapshot(self) -> Callable[[], Any]:
         state = {"drawn": self._stream.drawn}

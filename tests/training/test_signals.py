@@ -11,11 +11,11 @@ import time
 import psutil
 import pytest
 
+from pmetal.commands.loading import ModelFiles
 from pmetal.errors import Interrupted
 from pmetal.reporting.reporter import Reporter
-from pmetal.training import stopping
-from pmetal.training.preflight import ModelFiles
-from pmetal.training.stopping import Stopper, StopRequested
+from pmetal.training import signals
+from pmetal.training.signals import Stopper, StopRequested
 from pmetal.training.update import Updater
 from tests.training import runs
 from tests.training.runs import logged_steps, result, resume, start
@@ -126,7 +126,7 @@ def test_a_mac_is_kept_awake_for_just_the_length_of_the_run(tmp_path, monkeypatc
     fake.write_text(f'#!/bin/sh\necho "$$ $@" > {note}.new; mv {note}.new {note}; exec sleep 600\n')
     fake.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr(stopping, "sys", type("sys", (), {"platform": "darwin"}))
+    monkeypatch.setattr(signals, "sys", type("sys", (), {"platform": "darwin"}))
 
     def check():
         runs.wait_until(note.exists)

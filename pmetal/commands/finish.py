@@ -3,16 +3,19 @@
 import logging
 import shlex
 from pathlib import Path
+from typing import Any
 
+from pmetal.checkpoints.state import TrainerState
 from pmetal.checkpoints.store import newest_step
 from pmetal.config.commands import TrainingSettings
 from pmetal.errors import Interrupted, PmetalError, RunError
 from pmetal.ops import device, registry
-from pmetal.training.job import Job, Summary
-from pmetal.training.journal import Journal
-from pmetal.training.stopping import TIMEOUT, Stopper, StopRequested
+from pmetal.training.loop import Loop
+from pmetal.training.signals import TIMEOUT, Stopper, StopRequested
 
 logger = logging.getLogger(__name__)
+
+Summary = dict[str, Any]
 
 _UNKNOWN_WHILE_LOADING = (
     *("dataset", "problems", "skipped_rows", "ranks", "memory_plan"),
@@ -20,47 +23,48 @@ _UNKNOWN_WHILE_LOADING = (
 )
 
 
-def summary_of(job: Job, journal: Journal, stopper: Stopper) -> Summary:
+def summary_of(facts: Summary, loop: Loop) -> Summary:
     """`ok` is false until the run has ended well, since the launcher hides a rank's exit status."""
-    done = journal.progress
+    done = loop.recorder.state
     return {
         "ok": False,
-        **job.facts(),
+        **facts,
         "steps": done.step,
         "kernels": registry.choices(),
         "train_loss": done.loss_sum / done.step if done.step else None,
         "reward_mean": done.reward_sum / done.rewarded_steps if done.rewarded_steps else None,
-        "held_out": _held_out(journal),
+        "held_out": _held_out(done),
         "best_step": done.best_step,
         "best_score": done.best_score,
-        "wall_s": stopper.elapsed,
+        "wall_s": loop.stopper.elapsed,
     }
 
 
-def conclude(job: Job, journal: Journal, stopper: Stopper, cause: BaseException | None) -> Summary:
+def conclude(command: str, facts: Summary, loop: Loop, cause: BaseException | None) -> Summary:
     """`cause` is what ended the loop early."""
-    stopped = stopper.reason if isinstance(cause, StopRequested) else None
-    failure = job.world.fail(cause) if cause and (not stopped or job.world.is_lost()) else None
+    recorder, world, folder = loop.recorder, loop.updater.world, facts["output"]
+    stopped = loop.stopper.reason if isinstance(cause, StopRequested) else None
+    failure = world.fail(cause) if cause and (not stopped or world.is_lost()) else None
     try:
-        journal.finish()
+        recorder.finish()
         if not failure:
-            job.world.gather(None)  # no rank ends well unless the first has saved
+            world.gather(None)  # no rank ends well unless the first has saved
     except PmetalError as error:
-        if failure and job.folder and journal.saved.step < journal.step:
-            logger.warning("Step %d could not be saved. %s", journal.step, error)
-        failure = failure or job.world.fail(error)
+        if failure and folder and recorder.saved.step < recorder.step:
+            logger.warning("Step %d could not be saved. %s", recorder.step, error)
+        failure = failure or world.fail(error)
 
-    summary = summary_of(job, journal, stopper)
+    summary = summary_of(facts, loop)
     if failure:
         summary["error"] = str(failure) if isinstance(failure, PmetalError) else repr(failure)
     else:
         summary |= {"ok": stopped in (None, TIMEOUT)} | ({"stopped": stopped} if stopped else {})
     try:
-        journal.end(summary)
+        recorder.end(summary)
     except RunError as error:
         failure = failure or error
 
-    advice = _advice(job, journal.saved.step)
+    advice = _advice(command, folder, world.size, recorder.saved.step)
     if isinstance(failure, PmetalError):
         raise type(failure)(f"{failure} {advice}".strip()) from None
     if failure:  # a bug, which keeps its traceback
@@ -73,7 +77,7 @@ def stopped_early(settings: TrainingSettings, folder: Path | None, stopper: Stop
     """Before the run had touched its folder."""
     summary: Summary = {
         "ok": True,
-        "method": getattr(settings, "algorithm", "sft"),
+        "method": settings.method,
         "model": settings.model,
         "device": device.name(),
         "kernels": {},
@@ -86,8 +90,7 @@ def stopped_early(settings: TrainingSettings, folder: Path | None, stopper: Stop
     return _stop(summary, str(stopper.reason), "The run was still loading, and wrote nothing.")
 
 
-def _held_out(journal: Journal) -> Summary | None:
-    done = journal.progress
+def _held_out(done: TrainerState) -> Summary | None:
     if done.first_score is None or done.last_score is None:
         return None
     scores = {"before": done.first_score, "after": done.last_score}
@@ -101,12 +104,11 @@ def _stop(summary: Summary, reason: str, advice: str) -> Summary:
     return summary
 
 
-def _advice(job: Job, saved_step: int) -> str:
-    if job.folder is None:
+def _advice(command: str, folder: str | None, ranks: int, saved_step: int) -> str:
+    if folder is None:
         return ""
     saved = f"Step {saved_step} is saved." if saved_step else "No step is saved yet."
-    if job.world.size > 1:  # the others have no `config.toml` to read
-        flags = shlex.join(["--resume", "-o", str(job.folder)])
+    if ranks > 1:  # the others have no `config.toml` to read
+        flags = shlex.join(["--resume", "-o", folder])
         return f"{saved} To go on, launch the same command with {flags}"
-    command = shlex.join(["pmetal", job.settings.command, "--resume", "-o", str(job.folder)])
-    return f"{saved} To go on: {command}"
+    return f"{saved} To go on: {shlex.join(['pmetal', command, '--resume', '-o', folder])}"

@@ -1,0 +1,28 @@
+"""Checks that every rank was started with the same settings."""
+
+from pathlib import PurePath
+from typing import Any
+
+from pmetal import __version__
+from pmetal.config.commands import TrainingSettings
+from pmetal.config.resolve import MAY_BE_PATHS, to_plain
+from pmetal.config.sections import flag
+from pmetal.distributed.consistency import check_same
+from pmetal.distributed.world import World
+
+_EACH_ITS_OWN = {
+    *("max_memory", "gradient_checkpointing", "require_fused_logp", "report_to"),
+    *("task_url", "callback_host", "callback_url", "max_concurrent_rollouts"),
+    *("model", "dataset", "eval_dataset", "adapter"),  # compared by content, wherever they lie
+}
+
+
+def check_same_settings(world: World, settings: TrainingSettings) -> None:
+    def bare(value: Any) -> Any:
+        return [*map(bare, value)] if isinstance(value, list) else PurePath(value).name
+
+    own = {"pmetal's version": __version__, "the command": settings.command}
+    for name, value in to_plain(settings).items():
+        if name not in _EACH_ITS_OWN:
+            own[flag(name)] = bare(value) if name in MAY_BE_PATHS else value
+    check_same(world, own | {flag(n): getattr(settings, n) for n in ("resume", "dry_run")})

@@ -1,0 +1,127 @@
+"""Takes a training command from start to end: check, plan, load, train, and save."""
+
+import contextlib
+import logging
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+from pmetal.checkpoints.folder import claim
+from pmetal.checkpoints.resume import find_checkpoint
+from pmetal.checkpoints.store import Checkpoint
+from pmetal.commands import finish, resuming
+from pmetal.commands.finish import Summary
+from pmetal.commands.planning import describe_workload, fit_or_refuse
+from pmetal.commands.prepared import PreparedRun
+from pmetal.commands.ranks import check_same_settings
+from pmetal.commands.start import build_loop, run_facts
+from pmetal.config.commands import TrainingSettings
+from pmetal.config.sections import RunSettings, WatchSettings
+from pmetal.distributed.consistency import check_same
+from pmetal.distributed.world import World
+from pmetal.memory.plan import MemoryPlan, plan_memory
+from pmetal.models.adapter import Adapter
+from pmetal.models.adapter_import import read_adapter
+from pmetal.ops import registry
+from pmetal.reporting.reporter import check_metrics_path, check_trackers
+from pmetal.training.signals import Stopper, StopRequested, awake
+
+logger = logging.getLogger(__name__)
+
+# Reads and checks a command's inputs. The stack closes what it opens, such as reward workers.
+Prepare = Callable[[World, contextlib.ExitStack], PreparedRun]
+
+
+def run_training(settings: TrainingSettings, prepare: Prepare) -> Summary:
+    world, folder = World(), None
+    with contextlib.ExitStack() as stack:
+        stopper = stack.enter_context(Stopper(settings.timeout, world.size == 1, world.is_lost))
+        stack.enter_context(awake())
+        try:
+            if world.rank == 0:
+                inputs = {"--model": Path(settings.model), "--adapter": settings.adapter}
+                place = claim(settings.section(RunSettings), settings.command, inputs)
+                folder = stack.enter_context(place)
+            else:
+                _log_only_warnings(stack)
+            with stopper.interruptible():
+                checkpoint, adapter = _check_and_find_start(settings, world, folder)
+                run = prepare(world, stack)
+                plan = _check_and_plan(run, world, checkpoint, adapter)
+                facts = run_facts(run, plan, world, folder)
+                if settings.dry_run:
+                    return _preview(run, facts)
+            loop = build_loop(run, plan, world, folder, checkpoint, adapter, stopper, stack)
+            del checkpoint  # or its tensors would stay in memory beside their successors
+        except (StopRequested, Exception) as error:
+            failure = world.fail(error)
+            if isinstance(failure, StopRequested):
+                return finish.stopped_early(settings, folder, stopper)
+            raise failure from failure.__cause__
+
+        cause = None
+        try:
+            loop.recorder.summarise(finish.summary_of(facts, loop))
+            loop.run(run.total_steps)
+        except (StopRequested, Exception) as error:
+            cause = error
+        return finish.conclude(settings.command, facts, loop, cause)
+
+
+def _check_and_find_start(
+    settings: TrainingSettings, world: World, folder: Path | None
+) -> tuple[Checkpoint | None, Adapter | None]:
+    """Makes the checks that need no rows. Returns the checkpoint and adapter to start from."""
+    check_same_settings(world, settings)
+    if folder:
+        check_trackers(settings.section(WatchSettings))
+        check_metrics_path(settings.section(WatchSettings))
+    if settings.require_fused_logp:
+        registry.require_fused_logp()
+    if settings.resume and (checkpoint := find_checkpoint(folder, world)):
+        return checkpoint, checkpoint.initial_adapter
+    return None, read_adapter(settings.adapter) if settings.adapter else None
+
+
+def _check_and_plan(
+    run: PreparedRun, world: World, checkpoint: Checkpoint | None, adapter: Adapter | None
+) -> MemoryPlan:
+    if checkpoint:
+        resuming.check_settings(checkpoint, run.settings)
+        resuming.check_content(checkpoint, "dataset", run.dataset.fingerprint)
+        if checkpoint.step >= run.total_steps:
+            logger.info(
+                "The run has taken its steps. For more, add --max-steps with a larger number."
+            )
+    workload = describe_workload(run.model.folder, run.settings, run.batch, adapter)
+    plan = fit_or_refuse(workload, run.settings)
+    check_same(world, {"the dataset's content": run.dataset.fingerprint})
+
+    # The default budget follows free memory, and another plan rounds differently. So a resumed run
+    # keeps its plan while that fits.
+    budgets = checkpoint.state.budget_bytes if checkpoint else []
+    if len(budgets) == world.size and not run.settings.max_memory:
+        earlier = plan_memory(workload, budgets[world.rank])
+        if earlier.fits and earlier.peak_bytes <= plan.budget_bytes:
+            return earlier
+    return plan
+
+
+def _preview(run: PreparedRun, facts: Summary) -> Summary:
+    prompt, lengths = run.preview()
+    return {
+        "ok": True,
+        "dry_run": True,
+        **facts,
+        "columns": run.dataset.columns,
+        "prompt": prompt,
+        "prompt_tokens": {"median": statistics.median(lengths), "max": run.batch.prompt_tokens},
+        "steps": run.total_steps,
+    }
+
+
+def _log_only_warnings(stack: contextlib.ExitStack) -> None:
+    """Rank 0 prints the notices that every rank would."""
+    package = logging.getLogger("pmetal")
+    stack.callback(package.setLevel, package.level)
+    package.setLevel(logging.WARNING)
