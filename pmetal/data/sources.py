@@ -54,6 +54,7 @@ def open_source(
         return RowSource(f"{len(source)} rows given in Python", split.keep(_beside(rows, Path())))
 
     flags = ColumnFlags(settings.prompt_column, settings.response_column)
+    read = partial(read_file, flags=flags, encoding=settings.encoding)
     path = _path(source)
 
     def shards(listing: Listing) -> list[str]:
@@ -68,7 +69,7 @@ def open_source(
         entries = (
             entry
             for file in shards(_folder_listing(path, source))
-            for entry in _beside(read_file(path / file, file, flags), (path / file).parent)
+            for entry in _beside(read(path / file, file), (path / file).parent)
         )
     elif path.exists():
         chooses = split.names not in (("train",), default_splits)
@@ -77,7 +78,7 @@ def open_source(
                 "%s is one file, with no splits or configurations to choose from.%s",
                 *(source, " The slice applies to it." if split.start or split.stop else ""),
             )
-        entries = _beside(read_file(path, path.name, flags), path.parent)
+        entries = _beside(read(path, path.name), path.parent)
     elif _HUB_ID.fullmatch(source) and suffix_of(source) not in SUFFIXES:
         from pmetal.data.hub import HubDataset
 
@@ -93,7 +94,7 @@ def open_source(
         entries = (
             (origin, row, partial(picture, file))
             for file in shards(hub.listing)
-            for origin, row in read_file(hub.fetch(file), file, flags)
+            for origin, row in read(hub.fetch(file), file)
         )
     else:
         raise InputError(f"There is no file or folder {source}. {_advice(path)}")

@@ -29,7 +29,7 @@ def suffix_of(name: str) -> str:
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
-def read_file(path: Path, name: str, flags: ColumnFlags) -> Rows:
+def read_file(path: Path, name: str, flags: ColumnFlags, encoding: str) -> Rows:
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"{name} is a pipe or a device. Save its rows to a file first.")
@@ -38,18 +38,18 @@ def read_file(path: Path, name: str, flags: ColumnFlags) -> Rows:
         if is_parquet:
             yield from _read_parquet(path, name)
         else:
-            yield from _read_text(path, name, flags)
+            yield from _read_text(path, name, flags, encoding)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}. Check it.") from None
-    except UnicodeError as error:
-        raise InputError(f"{name} is not valid text ({error}). Save it as UTF-8.") from None
 
 
-def _read_text(path: Path, name: str, flags: ColumnFlags) -> Rows:
+def _read_text(path: Path, name: str, flags: ColumnFlags, encoding: str) -> Rows:
     suffix = suffix_of(name)
-    with open_text(path, name) as file:
+    with open_text(path, name, encoding) as file:
         head = json_rows.without_extras(file.read(MIB).lstrip("\ufeff")).lstrip()
         file.seek(0)
+        if "\0" in head[:2]:  # as in UTF-16 with no byte-order mark, which is valid UTF-8
+            raise InputError(f"{name} line 1 has NULs. Save it as UTF-8, or give its --encoding.")
         if _SPREAD_OVER_LINES.match(head) or (
             suffix == ".json"
             and head.startswith(("{", "["))

@@ -1,14 +1,14 @@
-"""A file's bytes as text, whatever saved it: gzip, byte-order marks, encodings and line ends."""
+"""Opens a text file, which may be gzipped."""
 
-import codecs
+import contextlib
 import gzip
 import io
-import logging
-import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
+
+import webencodings
 
 from pmetal.data.rows import (
     MAX_GZIP_RATIO,
@@ -20,15 +20,7 @@ from pmetal.data.rows import (
 )
 from pmetal.errors import InputError
 
-log = logging.getLogger(__name__)
-
-_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_EXAMPLES = "Examples are windows-1252, windows-1250, macintosh, shift_jis and utf-16le."
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -38,20 +30,35 @@ _OTHER_FORMATS = {
     b"\xff\xff\xff\xff": "an Arrow file",
     b"version https://git-lfs": "a Git LFS pointer, which `git lfs pull` would fill",
 }
-# Long runs are another script's words, and these single bytes are Mac Roman's accents and quotes.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\x81\x8d-\x90\x9d]|[a-z][\x8a\x9f\xd5]")
 
 
-def open_text(path: Path, name: str) -> TextIO:
-    """Line ends become \\n. Bytes that are not UTF-8 become surrogates, and spoil one row."""
+@contextlib.contextmanager
+def open_text(path: Path, name: str, encoding: str) -> Iterator[TextIO]:
+    """A byte-order mark decides the encoding, and otherwise `encoding` does. Lines end in \\n."""
+    if not webencodings.lookup(encoding):
+        raise InputError(f"--encoding {encoding} is unknown. {_EXAMPLES}")
     with path.open("rb") as file:
         packed = file.read(2) == b"\x1f\x8b"
     if packed:
         _check_gzip(path, name)
     with gzip.open(path) if packed else path.open("rb") as file:
-        encoding = _encoding(file.read(MIB), name)
-    stream = gzip.open(path) if packed else path.open("rb")  # noqa: SIM115
-    return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+        head = file.read(32)
+        for start, what in _OTHER_FORMATS.items():
+            if head.startswith(start):
+                raise InputError(f"{name} is {what}. Give JSONL, JSON, CSV, TSV or Parquet.")
+        codec = webencodings.decode(head, encoding)[1].codec_info
+        file.seek(0)
+        text = io.TextIOWrapper(file, codec.name)
+        try:
+            yield text
+        except UnicodeDecodeError as error:  # its position is within the last block that was read
+            end = file.tell() - len(error.object) + error.start
+            file.seek(0)
+            line = codec.decode(file.read(end), "replace")[0].count("\n") + 1
+            raise InputError(
+                f"{name} line {line} is not valid {codec.name}. Save the file as UTF-8, or name "
+                f"its encoding with --encoding. {_EXAMPLES}"
+            ) from None
 
 
 def bounded_lines(file: TextIO, name: str) -> Iterator[str]:
@@ -75,34 +82,3 @@ def _check_gzip(path: Path, name: str) -> None:
                     )
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{name} is a damaged gzip file ({error}). Copy it again.") from None
-
-
-def _encoding(head: bytes, name: str) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    for start, what in _OTHER_FORMATS.items():
-        if head.startswith(start):
-            raise InputError(f"{name} is {what}. Give JSONL, JSON, CSV, TSV or Parquet.")
-    even, odd = head[0:200:2].count(0), head[1:200:2].count(0)
-    if abs(even - odd) > min(len(head), 200) / 8:  # ASCII in UTF-16: every other byte is 0
-        return "utf-16-be" if even > odd else "utf-16-le"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError as error:
-        if not head.decode("utf-8", "ignore").isascii():
-            return "utf-8"  # with a few damaged bytes
-        line = head.count(b"\n", 0, error.start) + 1
-        if _NOT_WESTERN.search(head):
-            raise InputError(
-                f"{name} line {line} is not UTF-8, and its encoding cannot be told. "
-                "Save the file as UTF-8."
-            ) from None
-        sample = head[max(0, error.start - 15) : error.start + 15].decode("cp1252")
-        log.warning(
-            "%s is not UTF-8, so it is read as Windows-1252: line %d has %r. "
-            "If that looks wrong, save the file as UTF-8.",
-            *(name, line, sample),
-        )
-        return "cp1252"
-    return "utf-8"

@@ -44,8 +44,6 @@ SAVED = {
     "plain.jsonl": JSONL,
     "bom.jsonl": JSONL.encode("utf-8-sig"),
     "utf16.jsonl": JSONL.encode("utf-16"),
-    "utf16-unmarked.jsonl": JSONL.encode("utf-16-be"),
-    "utf32.jsonl": JSONL.encode("utf-32"),
     "crlf-and-blanks.jsonl": "\r\n" + JSONL.replace("\n", "\r\n \r\n"),
     "joined.jsonl": JSONL.replace("{", "\ufeff{"),
     "capitals.jsonl": JSONL.replace("problem", "Problem ").replace("solution", "SOLUTION"),
@@ -63,7 +61,6 @@ SAVED = {
     "pandas.json": json.dumps({k: dict(enumerate(row[k] for row in ROWS)) for k in ROWS[0]}),
     "by-id.json": json.dumps(dict(enumerate(ROWS))),
     "plain.csv": CSV,
-    "windows.csv": CSV.encode("cp1252"),
     "semicolons.csv": "sep=;\n" + table(ROWS, ";"),
     "title.csv": "Problem,\nExported on Monday, by hand\n,\n" + CSV + ",\n",
     "spaces.csv": CSV.replace('",0', '" , 0').replace(",solution", " , solution"),
@@ -122,7 +119,6 @@ GOOD = '{"problem": "a", "answer": 1}\n'
         ("a.jsonl", GOOD + '{"Problem": "b", "PROBLEM": "c"}', "line 2: the columns"),
         ("a.jsonl", GOOD + r'{"problem": "\frac{1}{2}?"}', r"line 2: \\frac was read as"),
         ("a.jsonl", GOOD + r'{"problem": "\ud83d"}', "line 2: .* not valid Unicode"),
-        ("a.jsonl", b'{"problem": "\xc3\xa9"}\n{"problem": "\xff"}', "line 2: .* Unicode"),
         ("a.jsonl", GOOD + '{"problem": " ", "answer": 1}', "line 2: the prompt, 'problem', is"),
         ("a.jsonl", GOOD + '{"a": ' + "[" * 10**5, "line 2: the row is nested"),
         ("a.json", f"[\n{GOOD},\nnull]", r"row 2 \(line 4\): a row must be an object"),
@@ -152,7 +148,11 @@ def test_a_bad_row_is_named_or_skipped_and_counted(load, save, name, content, me
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "each its own file"),
         ("a.csv", "problem,answer,answer\na,1,2", "two columns 'answer'"),
         ("a.csv", "text,kind\na,question\nb,c", r"among \['text', 'kind'\]"),
-        ("a.csv", "problem,answer\nСколько?,1".encode("cp1251"), "line 2 is not UTF-8"),
+        (
+            "a.csv",
+            "problem,answer\nСколько?,1".encode("cp1251"),
+            "line 2 is not valid utf-8.*--encoding",
+        ),
         ("a.xlsx", b"PK\x03\x04", "Excel workbook"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "damaged gzip"),
         ("a.parquet", parquet(ROWS)[:-12], "damaged Parquet"),
@@ -162,6 +162,27 @@ def test_a_bad_row_is_named_or_skipped_and_counted(load, save, name, content, me
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(load, save, name, content, message):
     with pytest.raises(InputError, match=message):
         load(save(name, content), skip_bad_rows=True)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "macintosh", "utf-16le", "utf-16be"])
+def test_a_file_with_no_byte_order_mark_needs_its_encoding_named(load, save, encoding):
+    path = save("a.csv", CSV.encode(encoding))
+    with pytest.raises(InputError, match=r"a.csv line \d.*--encoding"):
+        load(path, skip_bad_rows=True)
+    assert pairs(load(path, encoding=encoding)) == PAIRS
+
+
+def test_a_byte_order_mark_outranks_the_flag(load, save):
+    assert pairs(load(save("a.csv", CSV.encode("utf-8-sig")), encoding="cp1250")) == PAIRS
+    with pytest.raises(InputError, match="--encoding utf-9 is unknown"):
+        load(save("a.csv", CSV), encoding="utf-9")
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_byte_that_does_not_decode_is_named_by_its_line_however_far_in(load, save, pack):
+    rows = '{"problem": "é"}\n'.encode() * 70_000 + b'{"problem": "\xff"}\n{"problem": "a"}'
+    with pytest.raises(InputError, match="line 70001 is not valid utf-8"):
+        load(save("a.jsonl", pack(rows)), split="train[-1:]")
 
 
 def test_nesting_is_allowed_up_to_the_limit(load, save):
