@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from pmetal.errors import RunError
+
 
 @contextlib.contextmanager
 def open_atomically(path: Path) -> Iterator[BinaryIO]:
@@ -19,6 +21,18 @@ def open_atomically(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write during a run into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write to {path}: {error.strerror or error}. Make room or fix the permissions, "
+            "then go on with --resume."
+        ) from None
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

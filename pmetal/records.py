@@ -4,7 +4,8 @@ Problem -> Prompt -> Group -> ScoredGroup. Nothing here holds a tensor, so all o
 worker process, to another machine or into a checkpoint.
 """
 
-from collections.abc import Mapping, Sequence
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,12 @@ class Turn:
     context: tuple[int, ...]
     ids: tuple[int, ...]
     logprobs: tuple[float, ...]  # the sampler's: tempered, and before top-k and top-p
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """Of the values that are not None."""
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:

@@ -1,11 +1,10 @@
 """`pmetal score`"""
 
-import statistics
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from pmetal.cli.options import print_json, settings_command
 from pmetal.config.commands import ScoreSettings
+from pmetal.records import mean
 
 if TYPE_CHECKING:
     from pmetal.commands.score import ScoredRow
@@ -29,12 +28,7 @@ def score(settings: ScoreSettings, as_json: bool) -> None:
         | ({"failures": dict(row.score.failures)} if row.score.failures else {})
         for row in rows
     ]
-    print_json({"reward_mean": _mean(row.score.total for row in rows), "rows": listed})
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return statistics.mean(known) if known else None
+    print_json({"reward_mean": mean(row.score.total for row in rows), "rows": listed})
 
 
 def _print_table(rows: "list[ScoredRow]") -> None:
@@ -46,10 +40,10 @@ def _print_table(rows: "list[ScoredRow]") -> None:
     names = list(rows[0].score.terms) if rows else []
     table = Table(box=None, show_footer=True)
     table.add_column("row", f"mean of {len(rows)}")
-    table.add_column("reward", figure(_mean(row.score.total for row in rows)), justify="right")
+    table.add_column("reward", figure(mean(row.score.total for row in rows)), justify="right")
     for name in names:
-        mean = _mean(row.score.terms[name] for row in rows)
-        table.add_column(inert(name), figure(mean), justify="right")
+        average = mean(row.score.terms[name] for row in rows)
+        table.add_column(inert(name), figure(average), justify="right")
     graded = "accuracy" in names
     for title in ("extracted", "gold") if graded else ():
         table.add_column(title, max_width=24, no_wrap=True)

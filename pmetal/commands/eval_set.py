@@ -13,7 +13,8 @@ from pmetal.errors import InputError
 from pmetal.models.chat import Chat
 from pmetal.ops.noise import key_of
 from pmetal.records import Problem
-from pmetal.rewards.scorer import Scorer, choose_rewards
+from pmetal.rewards.choice import choose_rewards
+from pmetal.rewards.scorer import Scorer
 from pmetal.rollout.source import DatasetSource, GroupSource
 
 

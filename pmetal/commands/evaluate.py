@@ -26,7 +26,8 @@ from pmetal.ops import device
 from pmetal.ops.noise import key_of
 from pmetal.records import Group
 from pmetal.reporting.progress import counting
-from pmetal.rewards.scorer import Scorer, choose_rewards
+from pmetal.rewards.choice import choose_rewards
+from pmetal.rewards.scorer import Scorer
 from pmetal.rollout.source import DatasetSource
 
 logger = logging.getLogger(__name__)

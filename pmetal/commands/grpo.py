@@ -19,7 +19,8 @@ from pmetal.distributed.world import World
 from pmetal.engine.engine import Engine
 from pmetal.memory.costs import BatchShape
 from pmetal.ops.noise import key_of
-from pmetal.rewards.scorer import Scorer, choose_rewards
+from pmetal.rewards.choice import choose_rewards
+from pmetal.rewards.scorer import Scorer
 from pmetal.rollout.collector import Collector
 from pmetal.rollout.source import DatasetSource, GroupSource
 from pmetal.server import require_http

@@ -17,7 +17,8 @@ from pmetal.data.shapes import Recogniser
 from pmetal.data.sources import open_source
 from pmetal.errors import InputError, RunError
 from pmetal.records import Completion, Group, Problem, Prompt, Score, Turn
-from pmetal.rewards.scorer import Scorer, choose_rewards
+from pmetal.rewards.choice import choose_rewards
+from pmetal.rewards.scorer import Scorer
 
 logger = logging.getLogger(__name__)
 

@@ -26,15 +26,16 @@ from pmetal.distributed.consistency import check_same, digest_of_rows, digest_of
 from pmetal.distributed.world import World
 from pmetal.errors import InputError
 from pmetal.evaluation.evaluator import Evaluator
-from pmetal.files import write_atomically
+from pmetal.files import write_atomically, writing
 from pmetal.memory.plan import MemoryPlan
 from pmetal.models.adapter import Adapter
 from pmetal.models.policy import Policy
 from pmetal.ops import device, registry
-from pmetal.reporting.reporter import Reporter, RunFacts
+from pmetal.reporting.facts import RunFacts
+from pmetal.reporting.reporter import Reporter
 from pmetal.training.loop import Loop
 from pmetal.training.optimiser import Optimiser, OptimiserState
-from pmetal.training.recorder import Recorder, RunWriter, writing
+from pmetal.training.recorder import Recorder, RunWriter
 from pmetal.training.signals import Stopper
 from pmetal.training.update import Updater
 

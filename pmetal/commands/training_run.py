@@ -23,7 +23,8 @@ from pmetal.memory.plan import MemoryPlan, plan_memory
 from pmetal.models.adapter import Adapter
 from pmetal.models.adapter_import import read_adapter
 from pmetal.ops import registry
-from pmetal.reporting.reporter import check_metrics_path, check_trackers
+from pmetal.reporting.logs import check_metrics_path
+from pmetal.reporting.trackers import check_trackers
 from pmetal.training.signals import Stopper, StopRequested, awake
 
 logger = logging.getLogger(__name__)

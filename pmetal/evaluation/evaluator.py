@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pmetal.distributed.world import World
-from pmetal.records import Draw, Metrics, ScoredGroup
+from pmetal.records import Draw, Metrics, ScoredGroup, mean
 from pmetal.rewards.scorer import Scorer
 from pmetal.rollout.collector import Collector
-from pmetal.rollout.metrics import mean
 from pmetal.rollout.source import GroupSource
 
 _AT_ONCE = 256  # problems that are rendered and waiting

@@ -1,8 +1,9 @@
 """Runs mlx-lm's decoder blocks, unchanged, over tokens packed end to end.
 
 To a block, each token is a batch row of length one with its own rotary offset, so nothing outside
-attention computes padding. A `TokenLayout` says which tokens attend to which: that is all that differs
-between a prefill, a decode step and a training pass. What we assume of mlx-lm's internals is here.
+attention computes padding. A `TokenLayout` says which tokens attend to which. That is all that
+differs between a prefill, a decode step and a training pass. This module holds our assumptions
+about mlx-lm's internals.
 """
 
 import contextlib

@@ -8,12 +8,12 @@ import mmap
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from pmetal.config.sections import WatchSettings
-from pmetal.errors import InputError, RunError
+from pmetal.errors import InputError
+from pmetal.files import writing
 from pmetal.objective.batch import Advantage
 from pmetal.records import ScoredGroup
 
@@ -29,18 +29,18 @@ class JsonlLog:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with _writing(path):
+        with writing(path):
             self._file = path.open("ab", buffering=0)
 
     def write(self, lines: Iterable[Line]) -> None:
         rest = memoryview(b"".join(_encode(line) for line in lines))
-        with _writing(self.path):
+        with writing(self.path):
             while rest:
                 rest = rest[self._file.write(rest) :]
 
     def sync(self) -> None:
         if self.path.is_file():  # a pipe cannot be synchronised
-            with _writing(self.path):
+            with writing(self.path):
                 os.fsync(self._file.fileno())
 
     def close(self) -> None:
@@ -71,7 +71,7 @@ def prepare_logs(folder: Path, settings: WatchSettings, step: int) -> list[Path]
     """
     own, copy = folder / METRICS, settings.log_metrics
     check_metrics_path(settings)
-    with _writing(folder):
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         identity = _first_line(own) if step else None  # its timestamp tells runs apart
         _cut(own, step)
@@ -81,7 +81,7 @@ def prepare_logs(folder: Path, settings: WatchSettings, step: int) -> list[Path]
         return [own]
     if copy.resolve() == (folder / COMPLETIONS).resolve():
         raise InputError(f"--log-metrics {copy} is where completions go. Name another file.")
-    with _writing(copy):
+    with writing(copy):
         copy.parent.mkdir(parents=True, exist_ok=True)
         if _first_line(copy) not in (b"", identity):
             _set_aside(copy)
@@ -173,14 +173,3 @@ def _set_aside(path: Path) -> None:
     aside = next(name for name in names if not name.exists())
     path.rename(aside)
     log.warning(f"{path} held another run's metrics. They are now in {aside}.")
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(
-            f"Cannot write {path}: {error.strerror or error}. Make room or mend the permissions, "
-            "then go on from the last checkpoint with --resume."
-        ) from None

@@ -16,14 +16,11 @@ from pmetal.reporting.health import Health
 from pmetal.reporting.logs import (
     COMPLETIONS,
     JsonlLog,
-    check_metrics_path,
     completion_lines,
     plain,
     prepare_logs,
 )
-from pmetal.reporting.trackers import Trackers, check_trackers
-
-__all__ = ["Reporter", "RunFacts", "check_metrics_path", "check_trackers"]
+from pmetal.reporting.trackers import Trackers
 
 log = logging.getLogger(__name__)
 

@@ -12,14 +12,9 @@ from typing import Self
 
 from pmetal.errors import InputError
 from pmetal.records import Group, Problem, Score, ScoredGroup
-from pmetal.rewards.choice import choose_rewards
-from pmetal.rewards.failures import FailureStreak
 from pmetal.rewards.math.accuracy import Accuracy
-from pmetal.rewards.model.reward_model import reward_model_bytes
-from pmetal.rewards.reward import Progress, Reward, Verdict, Weighted
+from pmetal.rewards.reward import Progress, Verdict, Weighted
 from pmetal.threads import LoopThread
-
-__all__ = ["FailureStreak", "Reward", "Scorer", "Weighted", "choose_rewards", "reward_model_bytes"]
 
 logger = logging.getLogger(__name__)
 

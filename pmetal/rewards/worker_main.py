@@ -12,7 +12,7 @@ import struct
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import cloudpickle
 
@@ -39,14 +39,14 @@ def main(descriptor: int) -> None:
     descriptors.raise_limit()  # an async judge may open a connection for each completion of a step
     os.set_inheritable(descriptor, False)
     channel = socket.socket(fileno=descriptor)
-    with contextlib.suppress(EOFError, ConnectionError):
+    with contextlib.suppress(EOFError, ConnectionError, pickle.UnpicklingError):
         _serve(channel)
 
 
 def _serve(channel: socket.socket) -> None:
     """Plain functions run on the main thread with no event loop, free to use alarms or a loop."""
-    handler = None
-    _, (entry, arguments) = _read(channel)
+    handler, stream = None, channel.makefile("rb")
+    _, (entry, arguments) = _read(stream)
     with _reporting(channel.sendall, START):
         handler = pkgutil.resolve_name(entry)(*arguments)
     if handler is None:
@@ -56,7 +56,7 @@ def _serve(channel: socket.socket) -> None:
     if overlaps:
         asyncio.run(_serve_overlapping(channel, handler))
     while True:
-        number, request = _read(channel)
+        number, request = _read(stream)
         with _reporting(channel.sendall, number):
             channel.sendall(frame((number, handler(request), None)))
 
@@ -77,16 +77,10 @@ async def _serve_overlapping(
         task.add_done_callback(running.discard)
 
 
-def _read(channel: socket.socket) -> Any:
-    def exactly(size: int) -> bytes:
-        data = bytearray()
-        while len(data) < size:
-            if not (piece := channel.recv(size - len(data))):
-                raise EOFError
-            data += piece
-        return bytes(data)
-
-    return pickle.loads(exactly(_LENGTH.unpack(exactly(_LENGTH.size))[0]))
+def _read(stream: BinaryIO) -> Any:
+    """Raises EOFError once the trainer has gone."""
+    stream.read(_LENGTH.size)  # a pickle marks its own end
+    return pickle.load(stream)
 
 
 @contextlib.contextmanager

@@ -4,12 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from pmetal.objective.advantages import has_spread
-from pmetal.records import Metrics, ScoredGroup
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return statistics.fmean(known) if known else None
+from pmetal.records import Metrics, ScoredGroup, mean
 
 
 def deviation(values: Iterable[float | None]) -> float | None:

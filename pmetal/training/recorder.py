@@ -1,8 +1,7 @@
 """Logs each step, and keeps a snapshot of the latest one for checkpoints."""
 
-import contextlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,7 @@ from typing import Any
 from pmetal.checkpoints.folder import BEST_FOLDER, SUMMARY_FILE
 from pmetal.checkpoints.state import SavedState, TrainerState
 from pmetal.checkpoints.store import Checkpoint, amend_checkpoint, save_checkpoint
-from pmetal.errors import RunError
-from pmetal.files import write_atomically
+from pmetal.files import write_atomically, writing
 from pmetal.models.tensors import Tensors
 from pmetal.records import Metrics
 from pmetal.reporting.reporter import Reporter
@@ -137,14 +135,3 @@ class Recorder:
         if (writer := self._writer) and self.step:
             with writing(writer.folder):
                 writer.write_result(writer.folder, self._snapshot[0].weights)
-
-
-@contextlib.contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(
-            f"Cannot write to {folder}: {error.strerror or error}. Make room, or mend the "
-            "permissions."
-        ) from None

@@ -17,8 +17,7 @@ from pmetal.objective.batch import Batch, Sample
 from pmetal.objective.loss import LossInputs, policy_loss
 from pmetal.objective.presets import Algorithm
 from pmetal.ops.noise import key_of
-from pmetal.records import Metrics
-from pmetal.rollout.metrics import mean
+from pmetal.records import Metrics, mean
 from pmetal.training.microbatch import microbatches, turns_by_group
 from pmetal.training.optimiser import Optimiser
 

@@ -6,7 +6,8 @@ from statistics import fmean, stdev
 
 from pmetal.config.sections import WatchSettings
 from pmetal.records import Completion, Draw, Group, Problem, Prompt, Score, ScoredGroup, Turn
-from pmetal.reporting.reporter import Reporter, RunFacts
+from pmetal.reporting.facts import RunFacts
+from pmetal.reporting.reporter import Reporter
 
 
 def scored_group(texts, rewards, number=0, prompt="What is 2 + 2?", gold="4"):

@@ -3,8 +3,9 @@ import random
 import pytest
 
 from pmetal.config.sections import WatchSettings
+from pmetal.reporting.facts import RunFacts
 from pmetal.reporting.health import Health
-from pmetal.reporting.reporter import Reporter, RunFacts
+from pmetal.reporting.reporter import Reporter
 from tests.reporting.synthetic import learning_step, scored_group
 
 TIED = {"frac_reward_zero_std": 1.0}

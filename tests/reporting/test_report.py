@@ -10,8 +10,9 @@ from pmetal.cli.main import main
 from pmetal.config.sections import WatchSettings
 from pmetal.reporting import page
 from pmetal.reporting.curves import downsample
+from pmetal.reporting.facts import RunFacts
 from pmetal.reporting.history import Series, read_runs
-from pmetal.reporting.reporter import Reporter, RunFacts
+from pmetal.reporting.reporter import Reporter
 from pmetal.reporting.samples import groups_at
 from tests.reporting.synthetic import scored_group, write_run
 

@@ -13,7 +13,9 @@ from pmetal.config.sections import WatchSettings
 from pmetal.errors import InputError, RunError
 from pmetal.records import Score
 from pmetal.reporting import pace
-from pmetal.reporting.reporter import Reporter, RunFacts, check_metrics_path
+from pmetal.reporting.facts import RunFacts
+from pmetal.reporting.logs import check_metrics_path
+from pmetal.reporting.reporter import Reporter
 from tests.reporting.synthetic import scored_group
 
 

@@ -5,7 +5,9 @@ import pytest
 
 from pmetal.config.sections import WatchSettings
 from pmetal.errors import InputError
-from pmetal.reporting.reporter import Reporter, RunFacts, check_trackers
+from pmetal.reporting.facts import RunFacts
+from pmetal.reporting.reporter import Reporter
+from pmetal.reporting.trackers import check_trackers
 
 
 def train(folder, tracker, rewards, resumed=0):

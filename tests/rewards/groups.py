@@ -2,7 +2,8 @@
 
 from pmetal.config.sections import RewardSettings
 from pmetal.records import Completion, Group, Problem, Prompt, Turn
-from pmetal.rewards.scorer import Scorer, choose_rewards
+from pmetal.rewards.choice import choose_rewards
+from pmetal.rewards.scorer import Scorer
 
 ORIGIN = "rows.jsonl line 7"
 

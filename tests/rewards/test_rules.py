@@ -3,7 +3,8 @@ import pytest
 from pmetal.config.sections import RewardSettings
 from pmetal.errors import InputError
 from pmetal.records import Completion, Group, Problem, Prompt, Turn
-from pmetal.rewards.scorer import Scorer, choose_rewards
+from pmetal.rewards.choice import choose_rewards
+from pmetal.rewards.scorer import Scorer
 from tests.rewards.groups import completion, group, scorer_of, scores, totals
 
 GOOD = r"<think>Two and two.</think> \boxed{%s}"

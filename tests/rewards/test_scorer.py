@@ -15,7 +15,7 @@ import pytest
 from pmetal.errors import InputError, RunError
 from pmetal.records import Problem, Score, ScoredGroup
 from pmetal.rewards import worker
-from pmetal.rewards.scorer import FailureStreak
+from pmetal.rewards.failures import FailureStreak
 from tests.rewards.groups import ORIGIN, group, scorer_of, scores, totals
 
 

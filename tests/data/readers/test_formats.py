@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+import itertools
 import json
 import unicodedata
 from contextlib import suppress
@@ -128,7 +129,7 @@ GOOD = '{"problem": "a", "answer": 1}\n'
         ("a.csv", "problem,answer\na,1\nb,1.23457E+15", "line 3: a spreadsheet has rounded"),
         ("a.csv", "problem;answer\na;1\nb;1,234", "line 3: .* could be 1.234 or 1234"),
     ],
-    ids=range(16),
+    ids=itertools.count(),
 )
 def test_a_bad_row_is_named_or_skipped_and_counted(load, save, name, content, message):
     path = save(name, content)
@@ -157,7 +158,7 @@ def test_a_bad_row_is_named_or_skipped_and_counted(load, save, name, content, me
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "damaged gzip"),
         ("a.parquet", parquet(ROWS)[:-12], "damaged Parquet"),
     ],
-    ids=range(11),
+    ids=itertools.count(),
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(load, save, name, content, message):
     with pytest.raises(InputError, match=message):

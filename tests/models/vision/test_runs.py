@@ -11,8 +11,9 @@ from click.testing import CliRunner
 from mlx.utils import tree_flatten
 
 from pmetal.cli.main import main
-from pmetal.commands import grpo, train
+from pmetal.commands.grpo import run
 from pmetal.commands.loading import ModelFiles
+from pmetal.commands.train import run as run_sft
 from pmetal.config.commands import GrpoSettings, TrainSettings
 from pmetal.config.resolve import resolve
 from pmetal.export.export import export_run
@@ -48,7 +49,7 @@ def train(family, rows, name="run", **settings):
         **{"num_generations": 4, "max_completion_length": 5, "learning_rate": 1e-2},
         "reward": lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids],
     } | settings
-    assert grpo.run(resolve(GrpoSettings, settings))["ok"]
+    assert run(resolve(GrpoSettings, settings))["ok"]
     lines = map(json.loads, (settings["output"] / "metrics.jsonl").read_text().splitlines())
     steps = [line for line in lines if line["event"] == "step"]
     assert all(step["grad_norm"] > 0 for step in steps)
@@ -113,7 +114,7 @@ def test_a_warm_start_learns_replies_that_only_the_pictures_tell_apart(tmp_path)
     rows = [{"problem": "?", "image": picture((56, 56), n), "solution": "xy"[n]} for n in range(2)]
     settings = {"model": checkpoint(), "vlm": True, "dataset": rows, "system_prompt": ""}
     settings |= {"output": tmp_path, "max_steps": 30, "prompts_per_step": 2, "learning_rate": 3e-3}
-    train.run(resolve(TrainSettings, settings))
+    run_sft(resolve(TrainSettings, settings))
     files = model_files("qwen2_vl")
     policy = files.load()
     policy.load_adapter(read_adapter(tmp_path).renamed_for(policy.model))

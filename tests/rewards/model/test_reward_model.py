@@ -9,7 +9,7 @@ from pmetal.errors import InputError
 from pmetal.models import hub
 from pmetal.rewards.model import classifier
 from pmetal.rewards.model.inputs import InputFormat
-from pmetal.rewards.scorer import reward_model_bytes
+from pmetal.rewards.model.reward_model import reward_model_bytes
 from tests.rewards.groups import group, scorer_of, scores
 from tests.rewards.model.classifiers import COMPLETIONS, PROMPT, RECORDED, TOKENS, write_classifier
 
