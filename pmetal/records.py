@@ -26,6 +26,16 @@ class Problem:
     images: tuple[ImageSource, ...] = ()
     thinking: str | None = None  # with `reply`, what supervised training imitates
     reply: str | None = None
+    system: str | None = None  # the system prompt of a row whose `prompt` is text
+    tools: tuple[Message, ...] = ()  # that the prompt offers, in OpenAI's form
+
+    @property
+    def messages(self) -> list[Message]:
+        """The prompt as a conversation."""
+        if not isinstance(self.prompt, str):
+            return self.prompt
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return [*system, {"role": "user", "content": self.prompt}]
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +78,7 @@ class Completion:
     truncated: bool = False
     task_reward: float | None = None  # what a task app gave the episode
     task_failure: str | None = None  # or why it gave nothing
+    transcript: tuple[Message, ...] = ()  # an episode's whole conversation, with tool results
 
     @property
     def ids(self) -> list[int]:
@@ -107,6 +118,7 @@ class Score:
     failures: Mapping[str, str] = field(default_factory=dict)  # by reward: what went wrong
     extracted: str | None = None  # the answer that `accuracy` graded
     extra: Mapping[str, Any] = field(default_factory=dict)  # from a reward's `log_extra`
+    task_total: float | None = None  # `total` without the length and format terms
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ from pmetal.config.sections import RunSettings
 from pmetal.errors import InputError
 from pmetal.models import adapter
 from pmetal.models.files import companion_files
+from pmetal.models.record import RECORD_FILE
 from pmetal.reporting.logs import COMPLETIONS, METRICS
 
 SUMMARY_FILE = "summary.json"
@@ -23,7 +24,7 @@ RESULT_FILES = (adapter.WEIGHTS_FILE, MODEL_FILE)
 _LOCK_FILE = ".lock"
 # In the order of their removal: if that is cut short, what is left can still be resumed.
 _RUN_FILES = (
-    *(SUMMARY_FILE, *RESULT_FILES, adapter.CONFIG_FILE, BEST_FOLDER),
+    *(SUMMARY_FILE, *RESULT_FILES, adapter.CONFIG_FILE, RECORD_FILE, BEST_FOLDER),
     *(store.FOLDER, METRICS, COMPLETIONS, CONFIG_FILE),
 )
 

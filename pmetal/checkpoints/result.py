@@ -11,15 +11,21 @@ from pmetal.models import hub
 from pmetal.models.adapter import Adapter, write_adapter
 from pmetal.models.files import companion_files
 from pmetal.models.policy import Policy
+from pmetal.models.record import TrainingRecord, write_record
 from pmetal.models.tensors import Tensors, write_tensors
 
 
-def write_result(policy: Policy, name: str, source: Path, folder: Path, weights: Tensors) -> None:
+def write_result(
+    policy: Policy, record: TrainingRecord, source: Path, folder: Path, weights: Tensors
+) -> None:
     """An adapter, or else a whole model like the one in `source`."""
-    if policy.lora_scale is not None:
-        write_adapter(folder, Adapter(weights, policy.lora_scale), name, len(policy.network.blocks))
-        return
     folder.mkdir(parents=True, exist_ok=True)
+    write_record(folder, record)
+    if policy.lora_scale is not None:
+        write_adapter(
+            folder, Adapter(weights, policy.lora_scale), record.model, len(policy.network.blocks)
+        )
+        return
     # In float32: rounding to bfloat16 would drop most of what small steps have learned.
     frozen = dict(tree_flatten(policy.model.parameters()))
     write_tensors(folder / MODEL_FILE, frozen | weights)

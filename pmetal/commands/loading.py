@@ -1,19 +1,18 @@
 """Finds a command's model, and loads it. Every command that runs a model does so here."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pmetal.config.commands import ModelCommandSettings
 from pmetal.config.sections import ModelSettings, PromptSettings, VisionSettings
 from pmetal.memory.plan import MemoryPlan
 from pmetal.models import hub, vision
 from pmetal.models.adapter import Adapter
-from pmetal.models.chat import Chat
+from pmetal.models.chat import ASK_FOR_BOX, Chat
 from pmetal.models.loading import load_policy
 from pmetal.models.policy import Policy
+from pmetal.models.record import fingerprint
 from pmetal.models.vocabulary import load_tokenizer
 from pmetal.ops import registry
 
@@ -35,16 +34,19 @@ class ModelFiles:
     def find(cls, settings: ModelCommandSettings) -> "ModelFiles":
         own, prompt = settings.section(ModelSettings), settings.section(PromptSettings)
         images, trust = settings.section(VisionSettings), settings.trust_remote_code
+        options: dict[str, Any] = {
+            "instruction": ASK_FOR_BOX if getattr(settings, "dataset", None) else ""
+        }
         if images.vlm:
             vision.require_extra()
         folder = hub.locate(own.model, weights=False, trust_remote_code=trust)
         if not images.vlm:
-            return cls(own, settings.quantises, folder, Chat.load(folder, prompt, trust))
+            return cls(own, settings.quantises, folder, Chat.load(folder, prompt, trust, **options))
         from pmetal.models.vision.chat import VisionChat
         from pmetal.models.vision.processors import load_processor
 
         processor = load_processor(folder, own.model, images.max_image_size)
-        chat = VisionChat(folder, load_tokenizer(folder, trust), prompt, processor)
+        chat = VisionChat(folder, load_tokenizer(folder, trust), prompt, processor, **options)
         return cls(own, settings.quantises, folder, chat, processor)
 
     def load(self) -> Policy:
@@ -56,16 +58,7 @@ class ModelFiles:
         return load_vision_policy(folder, self.settings, self.processor, self.quantise)
 
     def fingerprint(self) -> str:
-        """Hashes the config, and each weight file's size and 64 samples of its content."""
-        folder = self._with_weights()
-        digest = hashlib.sha256(json.dumps(hub.read_config(folder), sort_keys=True).encode())
-        for path in hub.weight_files(folder):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for part in range(64):
-                    file.seek(size * part // 64)
-                    digest.update(str(size).encode() + file.read(4096))
-        return digest.hexdigest()[:16]
+        return fingerprint(self._with_weights())
 
     def _with_weights(self) -> Path:
         return hub.locate(self.settings.model, trust_remote_code=self.settings.trust_remote_code)
@@ -73,7 +66,7 @@ class ModelFiles:
 
 def load_model(files: ModelFiles, plan: MemoryPlan, adapter: Adapter | None) -> Policy:
     """Applies the memory plan, checks the Metal kernels, and loads the weights and the adapter."""
-    plan.enforce()
+    plan.enforce(wire=files.settings.wired_limit is not False)
     registry.check_kernels()
     policy = files.load()
     if adapter:

@@ -12,6 +12,7 @@ from pmetal.distributed.world import World
 
 _EACH_ITS_OWN = {
     *("max_memory", "gradient_checkpointing", "require_fused_logp", "report_to"),
+    "wired_limit",
     *("task_url", "callback_host", "callback_url", "max_concurrent_rollouts"),
     *("model", "dataset", "eval_dataset", "adapter"),  # compared by content, wherever they lie
 }

@@ -111,9 +111,15 @@ def build_loop(
         reporter = stack.enter_context(_open_folder(run, folder, constants.settings, state.step))
         facts = run_facts(run, plan, world, folder)
         reporter.start({**facts, "kernels": registry.choices(), "version": __version__})
-        save = functools.partial(
-            write_result, policy, constants.settings["model"], run.model.folder
+        chat = run.model.chat
+        record = record_of(
+            constants.settings,
+            model_fingerprint=fingerprint,
+            instruction=chat.instruction,
+            template=chat.template_source,
+            date=chat.today,
         )
+        save = functools.partial(write_result, policy, record, run.model.folder)
         writer = RunWriter(folder, reporter, save, constants, reference)
     updater = Updater(
         *(policy, optimiser, run.algorithm, world),

@@ -31,6 +31,7 @@ class _Shared(TypedDict, total=False):
     dtype: Literal["auto", "float32", "bfloat16", "float16"]
     trust_remote_code: bool
     max_memory: float | None
+    wired_limit: bool | None
     seed: int
     max_prompt_length: int
 
@@ -56,6 +57,7 @@ class _Training(_Shared, total=False):
     max_steps: int | None
     prompts_per_step: int
     checkpoint_every: int
+    checkpoint_minutes: float
     resume: bool
     overwrite: bool
     timeout: float | None
@@ -76,6 +78,7 @@ class GrpoKeywords(_Training, total=False):
     async_rewards: bool
     max_policy_age: int
     reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
+    reward_messages: bool
     reward_model: StrPath | None
     reward_model_weight: float
     reward_model_max_length: int

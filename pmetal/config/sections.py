@@ -52,6 +52,9 @@ class ModelSettings(Section):
     max_memory: float | None = setting(
         None, "Plan to stay within this. Default: the device's working set.", metavar="GB", gt=0
     )
+    wired_limit: bool | None = setting(
+        None, "On a Mac, keep the model from being paged out. Default: on."
+    )
     seed: int = setting(42, "Decides the order of rows, samples and first weights.", ge=0, lt=2**63)
 
 
@@ -121,6 +124,9 @@ class RunSettings(Section):
     max_steps: int | None = setting(None, "Steps to take; overrides --epochs.", ge=1)
     prompts_per_step: int = setting(4, "Problems a step, over all ranks.", ge=1)
     checkpoint_every: int = setting(50, "Steps between checkpoints.", ge=1)
+    checkpoint_minutes: float = setting(
+        10.0, "Also write a checkpoint after this many minutes; 0 for never.", ge=0
+    )
     resume: bool = setting(False, "Go on from the run's last checkpoint.")
     overwrite: bool = setting(False, "Replace the run that is in the folder.")
     timeout: float | None = setting(None, "Save and stop after this long.", metavar="SECONDS", gt=0)
@@ -211,6 +217,9 @@ class RewardSettings(Section):
         [],
         "A built-in name, file.py:function or module:function; repeatable. Default: accuracy.",
         metavar="SPEC[@WEIGHT]",
+    )
+    reward_messages: bool = setting(
+        False, "Give reward functions lists of messages, even where the prompts are plain text."
     )
     reward_model: str | None = setting(None, "A sequence classifier: Hub id or folder.")
     reward_model_weight: float = setting(1.0, "Its weight in the total.")

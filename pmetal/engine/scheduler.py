@@ -1,7 +1,7 @@
 """Decides which seqs are in the batch. It holds no tensors."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pmetal.engine.sequence import Prefix, Request, Sequence
 from pmetal.records import Prompt
@@ -15,6 +15,7 @@ class Budget:
     seq_bytes: float = 0  # what a seq costs whatever its length: logits, recurrent state
     prefill_tokens: int = 512  # in one pass, which keeps it short of the GPU's watchdog
     prefix_cache_bytes: float = 2**28  # of finished turns' KV, kept for the turns that follow
+    max_model_len: int = 2**62  # the model's context: the most tokens of a prompt and a completion
 
 
 class Scheduler:
@@ -25,6 +26,8 @@ class Scheduler:
         self._prefixes: dict[Prompt, Prefix] = {}
 
     def add(self, request: Request) -> Sequence:
+        room = self.budget.max_model_len - len(request.prompt.ids)
+        request = replace(request, max_tokens=min(request.max_tokens, room))
         prefix = self._prefixes.setdefault(request.prompt, Prefix(request.prompt))
         prefix.seqs += 1
         self.waiting.append(Sequence(request, prefix))

@@ -84,8 +84,8 @@ class MemoryPlan:
         margin = min(self.array_bytes // 10, phase - steady)
         return self.budget_bytes - self.peak_bytes + self.array_bytes - margin
 
-    def enforce(self) -> None:
-        device.prepare(self.peak_bytes)
+    def enforce(self, wire: bool = True) -> None:
+        device.prepare(self.peak_bytes, wire)
         mx.set_memory_limit(self.queue_limit_bytes)
 
     def facts(self) -> dict[str, float | bool]:

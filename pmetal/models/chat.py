@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +14,8 @@ from pmetal.config.sections import PromptSettings
 from pmetal.errors import InputError
 from pmetal.models import template
 from pmetal.models.hub import read_optional
-from pmetal.models.template import Template, joined
+from pmetal.models.template import Template, add_to_system, joined
+from pmetal.models.tool_prompts import describe, spell_out
 from pmetal.models.vocabulary import END_THINK, THINK, Vocabulary, load_tokenizer
 from pmetal.records import ImageSource, Message, Problem, Prompt
 
@@ -39,19 +41,36 @@ _BATCH = 1024
 class Chat:
     """A subclass for images overrides `content`, to keep their parts, and `expand`."""
 
-    def __init__(self, folder: Path, tokenizer: Any, settings: PromptSettings) -> None:
-        self.tokenizer, self.settings = tokenizer, settings
+    def __init__(
+        self,
+        folder: Path,
+        tokenizer: Any,
+        settings: PromptSettings,
+        instruction: str = ASK_FOR_BOX,
+        saved_template: str | dict[str, str] | None = None,
+        today: date | None = None,
+    ) -> None:
+        """`instruction` is the system prompt where neither the row nor the settings give one.
+
+        `saved_template` is the text of the template that an adapter was trained with. `today` is
+        the date that the template sees, which stays the same for a run and its resumes.
+        """
+        self.tokenizer, self.settings, self.instruction = tokenizer, settings, instruction
+        self.today = today or date.today()
         self._raw = settings.chat_template == "none"
-        source = _own_template(folder, tokenizer) or template.TRANSCRIPT
+        source = saved_template or _own_template(folder, tokenizer) or template.TRANSCRIPT
         if settings.chat_template and not self._raw:
             source = template.read_source(settings.chat_template)
-        self._is_transcript = source is template.TRANSCRIPT and not self._raw
+        self.template_source = source
+        self._is_transcript = source == template.TRANSCRIPT and not self._raw
         if self._is_transcript:
             logger.info("The model has no chat template: prompts take the form User: / Assistant:.")
 
         # Raw text is often this template's output, so its end of turn counts there too.
-        dialect = Template(tokenizer, source, settings.thinks)
-        self._template = Template(tokenizer, template.RAW, False) if self._raw else dialect
+        dialect = Template(tokenizer, source, settings.thinks, self.today)
+        self._template = (
+            Template(tokenizer, template.RAW, False, self.today) if self._raw else dialect
+        )
         self._vocabulary = Vocabulary(tokenizer, dialect.sample + dialect.after_reply)
         ending = self._vocabulary.control_pattern.match(dialect.after_reply.lstrip())
         self._end_of_turn = self._vocabulary.control[ending[0]] if ending else None
@@ -62,8 +81,10 @@ class Chat:
             raise InputError(f"{folder} names no EOS token. Add eos_token_id to its config.json.")
 
     @classmethod
-    def load(cls, folder: Path, settings: PromptSettings, trust_remote_code: bool = False) -> Self:
-        return cls(folder, load_tokenizer(folder, trust_remote_code), settings)
+    def load(
+        cls, folder: Path, settings: PromptSettings, trust_remote_code: bool = False, **options: Any
+    ) -> Self:
+        return cls(folder, load_tokenizer(folder, trust_remote_code), settings, **options)
 
     def render(self, problem: Problem) -> Prompt:
         with _naming(problem):
@@ -71,7 +92,28 @@ class Chat:
 
     def render_messages(self, messages: list[Message], tools: list[Any] | None = None) -> Prompt:
         """A client's conversation, with nothing added to it."""
-        return self._prompt([self._plain(message) for message in messages], tools, ())
+        messages = [self._plain(message) for message in messages]
+        if not self._template.takes_tools:
+            messages = spell_out(add_to_system(messages, describe(tools)) if tools else messages)
+            tools = None
+        return self._prompt(messages, tools, ())
+
+    def instruct(self, messages: list[Message], has_gold: bool = True) -> list[Message]:
+        """Adds what the settings ask of the model. Training and serving both call this."""
+        system, messages = self.settings.system_prompt, list(messages)
+        if system is None and has_gold and not self._raw:
+            system = self.instruction or None
+        request = ASK_FOR_THINKING if self.settings.reasoning_rewards and not self._raw else ""
+        if messages[0]["role"] != "system" and (system or (request and system is None)):
+            messages.insert(0, {"role": "system", "content": system or ""})
+        if request:  # with no system message allowed, it follows the first question
+            at = next((n for n, m in enumerate(messages) if m["role"] in ("system", "user")), 0)
+            messages[at] = messages[at] | {"content": joined(messages[at]["content"], request)}
+        return messages
+
+    def completion_text(self, ids: Sequence[int]) -> str:
+        """What rewards and logs see: no special tokens, as in TRL, except the thinking marks."""
+        return self.decode([token for token in ids if token not in self._vocabulary.special])
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._vocabulary.decode(ids[:-1] if len(ids) and ids[-1] in self.stop_ids else ids)
@@ -187,20 +229,8 @@ class Chat:
 
     def _messages(self, problem: Problem) -> list[Message]:
         """The row's conversation, with what the settings ask of the model."""
-        if isinstance(problem.prompt, str):
-            messages: list[Message] = [{"role": "user", "content": problem.prompt}]
-        else:
-            messages = [self._plain(message) for message in problem.prompt]
-        system = self.settings.system_prompt
-        if system is None and problem.gold is not None and not self._raw:
-            system = ASK_FOR_BOX
-        request = ASK_FOR_THINKING if self.settings.reasoning_rewards and not self._raw else ""
-        if messages[0]["role"] != "system" and (system or (request and system is None)):
-            messages.insert(0, {"role": "system", "content": system or ""})
-        if request:  # with no system message allowed, it follows the question
-            at = 0 if messages[0]["role"] == "system" else -1
-            messages[at] = messages[at] | {"content": joined(messages[at]["content"], request)}
-        return messages
+        messages = [self._plain(message) for message in problem.messages]
+        return self.instruct(messages, problem.gold is not None)
 
     def _plain(self, message: Message) -> Message:
         content = message.get("content") or ""

@@ -1,6 +1,7 @@
 """A chat template, and its habits, which are found by trying it on a short conversation."""
 
 import re
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,10 @@ def read_source(path: str) -> str:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, source: str | dict[str, str], thinks: bool) -> None:
+    def __init__(
+        self, tokenizer: Any, source: str | dict[str, str], thinks: bool, today: date
+    ) -> None:
+        self._today = today
         self._tokenizer, self._source, self._thinks = tokenizer, source, thinks
         self._takes_system, self._wants_parts = True, False
         if not self._shows([_USER]):
@@ -47,6 +51,14 @@ class Template:
                     "Give --chat-template a Jinja file that loops over `messages`, or none."
                 )
         self._takes_system = self._shows([_SYSTEM, _USER])
+        parameters = {"type": "object", "properties": {}, "required": []}
+        function = {"name": "TOOL0", "description": "", "parameters": parameters}
+        try:
+            self.takes_tools = "TOOL0" in self.render(
+                [_USER], [{"type": "function", "function": function}]
+            )
+        except InputError:
+            self.takes_tools = False
         self.sample = self.render([_SYSTEM, _USER])
         self.after_reply = ""
         if self._shows([_USER, _REPLY]):
@@ -71,6 +83,7 @@ class Template:
                 tokenize=False,
                 add_generation_prompt=reply,
                 enable_thinking=self._thinks,
+                strftime_now=self._today.strftime,
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(
@@ -104,6 +117,13 @@ def joined(first: str | list[Message], second: str | list[Message]) -> str | lis
             f"{first}\n\n{second}" if isinstance(second, str) else as_parts(f"{first}\n\n") + second
         )
     return first + as_parts("\n\n") + as_parts(second)
+
+
+def add_to_system(messages: list[Message], text: str) -> list[Message]:
+    first, *rest = messages
+    if first["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    return [first | {"content": joined(first["content"], text)}, *rest]
 
 
 def _fold_system(messages: list[Message]) -> list[Message]:

@@ -43,6 +43,11 @@ class Vocabulary:
             and len(token.content.strip()) > 1
             and token.content not in (THINK, END_THINK)
         }
+        self.special = frozenset(
+            number
+            for number, token in self._added.items()
+            if token.special and token.content not in (THINK, END_THINK)
+        )
         longest_first = sorted(self.control, key=len, reverse=True)
         self.control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         bos = tokenizer.bos_token_id

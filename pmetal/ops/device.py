@@ -56,12 +56,13 @@ def blas_gflops() -> float:
     return 2 * side**3 / min(times) / 1e9
 
 
-def prepare(planned_bytes: int) -> None:
+def prepare(planned_bytes: int, wire: bool = True) -> None:
     """Caps MLX's cache of freed buffers, which otherwise grows until the machine stalls."""
     mx.set_cache_limit(planned_bytes // CACHE_SHARE)
     descriptors.raise_limit()  # an episode of a task app takes two connections
     if on_gpu():
-        mx.set_wired_limit(working_set_bytes())  # or macOS pages the weights out between passes
+        # Otherwise macOS pages the weights out between passes. 0 wires nothing, as MLX starts.
+        mx.set_wired_limit(working_set_bytes() if wire else 0)
     elif blas.load() == blas.REFERENCE:
         _warn_of_slow_blas()
 

@@ -26,6 +26,10 @@ class Scorer:
 
     def __init__(self, rewards: Sequence[Weighted]) -> None:
         self.rewards = tuple(rewards)
+        # The rewards that say how well the task was done. If the form is all there is, it counts.
+        unpenalised = [r for r in rewards if r.name != "overlong"]
+        content = [r for r in unpenalised if r.name not in ("format", "repetition")]
+        self.task_rewards = content or unpenalised
         graders = (r.reward for r in rewards if isinstance(r.reward, Accuracy))
         self._grader = next(graders, None) or Accuracy()
         self._warnings: Counter[str] = Counter()
@@ -91,11 +95,13 @@ class Scorer:
         if total is not None and not math.isfinite(total):
             largest, _ = max(pairs, key=lambda pair: abs(pair[0].weight * (pair[1].value or 0)))
             total, failures = None, {largest.name: f"{origin}: the weighted sum overflowed"}
+        task = _weighted([pair for pair in pairs if pair[0] in self.task_rewards])
         return Score(
             total,
             terms={r.name: v.value for r, v in pairs},
             failures=failures,
             extracted=next((v.extracted for v in verdicts if v.extracted), None),
+            task_total=None if total is None or not task else sum(task),
             extra={name: value for v in verdicts for name, value in v.extra.items()},
         )
 

@@ -51,7 +51,9 @@ class DatasetSource:
 
     def _group(self, draw: Draw, policy_version: int, seqs: list[Sequence]) -> Group:
         completions = tuple(
-            Completion((seq.turn,), self._chat.decode(seq.ids), truncated=seq.finish == "length")
+            Completion(
+                (seq.turn,), self._chat.completion_text(seq.ids), truncated=seq.finish == "length"
+            )
             for seq in seqs
         )
         prompt = seqs[0].request.prompt

@@ -8,12 +8,12 @@ from typing import Any
 
 from mlx_lm.tool_parsers import qwen3_coder
 
-from pmetal.models.template import joined
+from pmetal.models.tool_prompts import CALL_END, CALL_START
 from pmetal.models.vocabulary import END_THINK, THINK
 from pmetal.records import Message
 from pmetal.server.streaming import before_any
 
-_OPEN, _CLOSE, _LLAMA_OPEN = "<tool_call>", "</tool_call>", "<|python_tag|>"
+_OPEN, _CLOSE, _LLAMA_OPEN = CALL_START, CALL_END, "<|python_tag|>"
 _TAGGED = re.compile(rf"{_OPEN}(.*?)(?:{_CLOSE}|\Z)", re.DOTALL)
 _BETWEEN = re.compile(r"[\s;]*")
 
@@ -98,28 +98,3 @@ def _as_call(value: Any) -> ParsedToolCall | None:
         return None
     json.dumps([value["name"], arguments], allow_nan=False, ensure_ascii=False).encode()  # or raise
     return ParsedToolCall(value["name"], arguments)
-
-
-def describe(tools: Sequence[Message]) -> str:
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    example = '{"name": NAME, "arguments": {...}}'
-    return f"You have these tools:\n{listed}\nTo call one, complete:\n{_OPEN}\n{example}\n{_CLOSE}"
-
-
-def spell_out(messages: Sequence[Message]) -> list[Message]:
-    """Calls become the assistant's text, and their results the user's."""
-    spelled: list[Message] = []
-    follows_result = False
-    for message in messages:
-        role, content = message["role"], message["content"]
-        for call in message.get("tool_calls", ()):
-            block = f"{_OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{_CLOSE}"
-            content = f"{content}\n{block}" if content else block
-        if role == "tool":
-            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
-        if role == "user" and follows_result:  # some templates insist that the two take turns
-            content = joined(spelled.pop()["content"], content)
-        follows_result = message["role"] == "tool"
-        kept = {k: v for k, v in message.items() if k not in ("tool_calls", "tool_call_id")}
-        spelled.append(kept | {"role": role, "content": content})
-    return spelled

@@ -49,7 +49,7 @@ class ScriptedEngine:
 @contextlib.contextmanager
 def scripted_server(script, family="qwen2", **settings):
     settings = ServeSettings(model="tiny", **settings)
-    chat = Chat.load(checkpoint(family), settings)
+    chat = Chat.load(checkpoint(family), settings, instruction="")
     async_engine = AsyncEngine(ScriptedEngine(chat, script))
     with bind("127.0.0.1", 0, "") as listener, HTTPThread() as http, pumping(async_engine):
         http.serve(Routes(server_options(settings), chat, async_engine).app, listener)

@@ -20,7 +20,7 @@ RESULT = {"role": "tool", "tool_call_id": "1", "content": "a cat"}
 
 @cache
 def chat_of(family, **settings):
-    return Chat.load(checkpoint(family), PromptSettings(**settings))
+    return Chat.load(checkpoint(family), PromptSettings(**settings), instruction="")
 
 
 def render(chat, messages, earlier=(), **fields):

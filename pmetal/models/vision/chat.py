@@ -16,9 +16,14 @@ _IMAGE: Message = {"type": "image"}
 
 class VisionChat(Chat):
     def __init__(
-        self, folder: Path, tokenizer: Any, settings: PromptSettings, processor: Processor
+        self,
+        folder: Path,
+        tokenizer: Any,
+        settings: PromptSettings,
+        processor: Processor,
+        **options: Any,
     ) -> None:
-        super().__init__(folder, tokenizer, settings)
+        super().__init__(folder, tokenizer, settings, **options)
         self.processor = processor
         try:
             shown = self._template.render([{"role": "user", "content": [_IMAGE, *as_parts("?")]}])

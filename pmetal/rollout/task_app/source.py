@@ -149,5 +149,5 @@ class TaskSource:
         if outcome.failure:
             return Completion((), "", task_failure=outcome.failure)
         episode = outcome.episode
-        text = "\n\n".join(self._chat.decode(turn.ids) for turn in episode.turns)
+        text = "\n\n".join(self._chat.completion_text(turn.ids) for turn in episode.turns)
         return Completion(tuple(episode.turns), text, episode.truncated, outcome.reward)
