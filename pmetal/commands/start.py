@@ -30,6 +30,7 @@ from pmetal.files import write_atomically, writing
 from pmetal.memory.plan import MemoryPlan
 from pmetal.models.adapter import Adapter
 from pmetal.models.policy import Policy
+from pmetal.models.record import record_of
 from pmetal.ops import device, registry
 from pmetal.reporting.facts import RunFacts
 from pmetal.reporting.reporter import Reporter
