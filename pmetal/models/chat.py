@@ -38,6 +38,13 @@ _SEAM_TOKENS = 8  # the most that a message's two ends can add, by splitting the
 _BATCH = 1024
 
 
+class PromptTooLong(InputError):
+    """A prompt is so far over the token limit that it was not tokenised to its end."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"The prompt has more than {limit} tokens, and --max-seq-len is {limit}.")
+
+
 class Chat:
     """A subclass for images overrides `content`, to keep their parts, and `expand`."""
 
@@ -96,6 +103,9 @@ class Chat:
         if not self._template.takes_tools:
             messages = spell_out(add_to_system(messages, describe(tools)) if tools else messages)
             tools = None
+        text, mark = self._text(messages, tools)
+        if self._vocabulary.surely_over(text, self.settings.max_seq_len, mark=mark):
+            raise PromptTooLong(self.settings.max_seq_len)
         return self._prompt(messages, tools, ())
 
     def instruct(self, messages: list[Message], has_gold: bool = True) -> list[Message]:

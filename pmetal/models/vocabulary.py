@@ -13,7 +13,9 @@ from typing import Any
 from pmetal.errors import InputError
 
 THINK, END_THINK = "<think>", "</think>"
-_FIRST_MARK = 0xF0000  # private use
+_FIRST_MARK = 0xF0000  # in a private use area of Unicode
+_PIECE = 8192  # characters that `surely_over` tokenises at a time
+SEAM_TOKENS = 8  # the most tokens that cutting a text in two, or joining two texts, can add
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
@@ -81,6 +83,21 @@ class Vocabulary:
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         return self._call(texts)["input_ids"]
+
+    def surely_over(self, text: str, limit: int, *, mark: str = "", trim: bool = False) -> bool:
+        """Whether `text` has far more than `limit` tokens. False means that it may have fewer.
+
+        The text is tokenised a piece at a time, until the count passes twice the limit, so the
+        cost follows the limit and not the text. With `trim`, white space at the ends of a piece
+        is not counted, for a text that a template may yet trim.
+        """
+        tokens = 0
+        for start in range(0, len(text) - _PIECE, _PIECE):
+            piece = text[start : start + _PIECE].replace(mark, "").encode(errors="ignore").decode()
+            tokens += max(0, len(self.encode(piece.strip() if trim else piece)) - SEAM_TOKENS)
+            if tokens > 2 * limit:
+                return True
+        return False
 
     def with_one_bos(self, ids: list[int]) -> list[int]:
         """A template may write the BOS that the tokenizer would add, or leave it out."""
