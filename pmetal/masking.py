@@ -35,9 +35,14 @@ def mask_secrets(text: str) -> str:
     password in any variable's URL. Call this before truncating a text, where you can: a piece of
     a secret that is shorter than ten characters is not recognised.
     """
-    for secret in _secrets(tuple(os.environ.items())):
-        text = _mask(secret, text)
-    return text
+    secrets = _secrets(tuple(os.environ.items()))
+    for secret in secrets:
+        if secret in text:
+            text = re.sub(_pattern(secret), rf"\1{MASK}", text)
+    # URLs and paths are left out here, since many of them begin alike.
+    long = [s for s in secrets if len(s) > _PIECE and not s.startswith(("http", "/"))]
+    text = _mask_beginnings(long, text)
+    return _mask_beginnings([secret[::-1] for secret in long], text[::-1])[::-1]
 
 
 @functools.lru_cache(maxsize=1)
@@ -62,26 +67,22 @@ def _spellings(secret: str) -> set[str]:
     return {secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], *encoded, *lower_case}
 
 
-def _mask(secret: str, text: str) -> str:
-    if secret in text:
-        literal = re.escape(secret)
-        if _ORDINARY.fullmatch(secret):
-            return re.sub(rf"({_CREDENTIAL_LEAD}){literal}(?!\w)", rf"\1{MASK}", text)
-        if len(secret) < _PIECE:  # only as a whole word, which may follow an escape such as %3D
-            return re.sub(rf"(?:(?<![^\W_])|(?<=%..)|(?<=\\n)){literal}(?![^\W_])", MASK, text)
-        text = text.replace(secret, MASK)
-    if len(secret) <= _PIECE or secret.startswith(("http", "/")):  # many texts begin like these
-        return text
-    text = _mask_beginnings(secret, text)
-    return _mask_beginnings(secret[::-1], text[::-1])[::-1] if secret[-_PIECE:] in text else text
+def _pattern(secret: str) -> str:
+    """Matches the secret. The first group is the text before it that has to be kept."""
+    literal = re.escape(secret)
+    if _ORDINARY.fullmatch(secret):
+        return rf"({_CREDENTIAL_LEAD}){literal}(?!\w)"
+    if len(secret) < _PIECE:  # only as a whole word, which may follow an escape such as %3D
+        return rf"((?<![^\W_])|%..|\\n){literal}(?![^\W_])"
+    return f"(){literal}"
 
 
-def _mask_beginnings(secret: str, text: str) -> str:
-    """Masks each copy of the secret that has lost its end."""
-    head, rest = secret[:_PIECE], secret[_PIECE:]
-    first, *others = text.split(head)
-    for other in others:
-        shared = os.path.commonprefix([rest, other])
-        is_words = re.fullmatch(r"[a-z ]+|(.)\1*", head + shared)
-        first += head + other if is_words else MASK + other[len(shared) :]
-    return first
+def _mask_beginnings(secrets: list[str], text: str) -> str:
+    """Masks each copy of a secret that has lost its end."""
+    for head in dict.fromkeys(secret[:_PIECE] for secret in secrets):
+        text, *others = text.split(head)
+        for rest in (head + other for other in others):
+            length = max(len(os.path.commonprefix([s, rest])) for s in secrets)  # noqa: RUF071
+            is_ordinary = re.fullmatch(r"[a-z ]+|(.)\1*", rest[:length])
+            text += rest if is_ordinary else MASK + rest[length:]
+    return text
