@@ -1,11 +1,13 @@
 """Takes tokens and gives tokens: continuous batching, with optional lossless speculation."""
 
+import math
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
 import mlx.core as mx
 
+from pmetal.engine.finite import not_finite
 from pmetal.engine.model_runner import ModelRunner
 from pmetal.engine.sampler import sample, to_host
 from pmetal.engine.scheduler import Budget, Scheduler
@@ -172,6 +174,9 @@ class Engine:
         return advanced
 
     def _append(self, seq: Sequence, token: int, logprob: float) -> None:
+        # One NaN or +inf logit spoils the softmax's normaliser, and so any token's log-prob.
+        if not math.isfinite(logprob):
+            raise not_finite(self.runner.network.model, "The model's logits")
         seq.ids.append(token)
         seq.logprobs.append(logprob)
         self.counts.tokens += 1

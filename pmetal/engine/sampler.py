@@ -7,13 +7,18 @@ from pmetal.engine.sequence import Feed, SamplingParams
 from pmetal.ops.noise import as_words, key_of
 from pmetal.ops.sample import sample_tokens
 
+# A temperature or top-p is kept between this and its inverse. Beyond them float32 would turn it
+# into 0 or infinity, and a request's own setting would look like a fault of the model.
+_TINY = 1e-20
+
 
 def sample(logits: mx.array, feeds: list[Feed]) -> list[mx.array]:
     """The token that follows each fed token, and its log-prob."""
     places = [(f.seq.request, f.start + 1 + offset) for f in feeds for offset in range(f.count)]
     keys = as_words([key_of(request.key, position) for request, position in places])
     rules = [request.sampling for request, _ in places]
-    temperatures = mx.array([rule.temperature or 1.0 for rule in rules], mx.float32)
+    bounded = np.clip([rule.temperature or 1.0 for rule in rules], _TINY, 1 / _TINY)
+    temperatures = mx.array(bounded, mx.float32)
     return sample_tokens(logits, keys, temperatures, _cutoffs(logits, temperatures, rules))
 
 
@@ -39,6 +44,6 @@ def _cutoffs(
     kept = mx.arange(best.shape[1]) < mx.array(counts)[:, None]
     if nucleus:
         shares = mx.softmax(mx.where(kept, best / temperatures[:, None], -mx.inf), axis=-1)
-        top_p = mx.array([rule.top_p if rule.top_p < 1 else mx.inf for rule in rules])
+        top_p = mx.array([max(rule.top_p, _TINY) if rule.top_p < 1 else mx.inf for rule in rules])
         kept &= mx.cumsum(shares, axis=-1, inclusive=False) < top_p[:, None]
     return mx.where(kept, best, mx.inf).min(-1)

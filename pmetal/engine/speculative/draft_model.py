@@ -5,6 +5,7 @@ import math
 
 import mlx.core as mx
 
+from pmetal.engine.finite import not_finite
 from pmetal.engine.model_runner import ModelRunner
 from pmetal.engine.sampler import sample, to_host
 from pmetal.engine.sequence import Feed, Sequence
@@ -34,6 +35,8 @@ class ModelDrafter:
             ends = [Feed(feed.seq, feed.start + feed.count - 1) for feed in feeds]
             sampled = to_host(*sample(logits[last, : self._vocab], ends))
             for seq, (token, logprob) in zip(unread, sampled, strict=True):
+                if not math.isfinite(logprob):
+                    raise not_finite(self._runner.network.model, "The --draft-model's logits")
                 self._read[seq] = len(seq.ids), [guess.token for guess in guesses[seq]]
                 guesses[seq].append(Guess(token, int(math.exp(logprob) * 8)))
             unread = {r: [guesses[r][-1].token] for r in unread if len(guesses[r]) < room[r]}
