@@ -28,7 +28,8 @@ def policy_loss(
     lengths = [sample.completion.length for sample in samples]
     owner = mx.array(np.repeat(np.arange(len(samples), dtype=np.int32), lengths))
     by_token = [np.broadcast_to(s.advantage, s.completion.length) for s in samples]
-    advantage = mx.array(np.concatenate(by_token, dtype=np.float32))
+    with np.errstate(over="ignore"):  # the optimiser skips the update of an infinite advantage
+        advantage = mx.array(np.concatenate(by_token, dtype=np.float32))
     weight = mx.array([sample.weight for sample in samples], mx.float32)[owner]
 
     old = mx.stop_gradient(logprobs) if inputs.old is None else inputs.old

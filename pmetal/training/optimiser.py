@@ -11,12 +11,12 @@ from pmetal.config.sections import WeightSettings
 from pmetal.errors import RunError
 from pmetal.models.tensors import Tensors
 
-_MOST_SKIPS = 8  # in a row
+_MOST_SKIPS = 8  # consecutive skipped updates that end the run
 
 
 @dataclass(frozen=True)
 class OptimiserState:
-    """Never changed in place, so holding on to one is a snapshot."""
+    """The master weights and Adam's moments. It is immutable, so it also serves as a snapshot."""
 
     weights: Tensors
     m: Tensors
@@ -37,13 +37,15 @@ class OptimiserState:
 
 
 class Optimiser:
+    """Applies gradients to its `state`, and skips an update that is not finite."""
+
     def __init__(self, state: OptimiserState, settings: WeightSettings, total_steps: int) -> None:
         self.state = state
         self._settings, self._total_steps = settings, total_steps
         self._skips = 0
 
     def rate(self, step: int) -> float:
-        """Warm-up ends at the peak, and no step has a rate of 0."""
+        """Returns the learning rate. The last warm-up step has the peak rate, and none has 0."""
         peak, warmup = self._settings.learning_rate, self._settings.warmup_steps
         if step <= warmup:
             return peak * step / warmup
@@ -52,21 +54,34 @@ class Optimiser:
         return peak * shape[self._settings.lr_schedule]
 
     def apply(self, gradients: Tensors, step: int) -> float | None:
-        """Returns the norm before clipping; None if it is not finite, and then nothing changes."""
+        """Makes one update, and returns the gradient's norm before clipping.
+
+        If the norm or the result is not finite, it changes nothing and returns None. The norm
+        overflows above 1.8e19, as Adam's second moment would; no sound reward gets near that.
+        """
         norm = math.sqrt(float(mx.stack([mx.square(g).sum() for g in gradients.values()]).sum()))
-        if not math.isfinite(norm):
+        state = self._updated(gradients, norm, step) if math.isfinite(norm) else None
+        if state is None:
             self._skips += 1
             if self._skips == _MOST_SKIPS:
                 raise RunError(
-                    f"The gradient was not finite {_MOST_SKIPS} times in a row. Lower "
-                    "--learning-rate, or use --dtype bfloat16 or float32."
+                    f"The gradient or the new weights were not finite in {_MOST_SKIPS} updates in "
+                    "a row. If the rewards are huge, scale them down or use --scale-rewards. "
+                    "Otherwise lower --learning-rate, or use --dtype bfloat16 or float32."
                 )
             return None
-        self._skips = 0
+        if norm:  # a minibatch with no gradient does not show that training has recovered
+            self._skips = 0
+        self.state = state
+        return norm
+
+    def _updated(self, gradients: Tensors, norm: float, step: int) -> OptimiserState | None:
+        """Returns the state after a clipped AdamW update, or None if it is not finite."""
         if 0 < (most := self._settings.max_grad_norm) < norm:
             gradients = {name: g * (most / (norm + 1e-6)) for name, g in gradients.items()}
 
-        # MLX's defaults are the opposite of TRL's, and move the weights six times as far at first.
+        # TRL uses bias correction and no weight decay. MLX's defaults are the opposite, and make
+        # the early updates up to six times as large.
         adam = mlx.optimizers.AdamW(self.rate(step), weight_decay=0.0, bias_correction=True)
         old, weights, m, v = self.state, {}, {}, {}
         adam.state["step"] = mx.array(old.updates + 1, mx.uint64)
@@ -74,6 +89,7 @@ class Optimiser:
             moments = {"m": old.m[name], "v": old.v[name]}
             weights[name] = adam.apply_single(gradients[name], weight, moments)
             m[name], v[name] = moments["m"], moments["v"]
-        mx.eval(weights, m, v)
-        self.state = OptimiserState(weights, m, v, old.updates + 1)
-        return norm
+        # A first moment that is not finite shows in its weight. An infinite second one does not.
+        is_finite = mx.stack([mx.isfinite(x).all() for x in (*weights.values(), *v.values())]).all()
+        mx.eval(weights, m, v, is_finite)
+        return OptimiserState(weights, m, v, old.updates + 1) if is_finite else None

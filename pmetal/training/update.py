@@ -1,4 +1,4 @@
-"""Batches in, new weights and their metrics out."""
+"""Computes the gradient of each of a step's minibatches, and applies it to the policy."""
 
 import time
 from collections import defaultdict
@@ -9,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from pmetal.distributed.world import World
+from pmetal.engine.finite import not_finite, uses_float16
 from pmetal.models.head import LOGIT_ROWS
 from pmetal.models.pack import Pack
 from pmetal.models.policy import Policy
@@ -23,20 +24,26 @@ from pmetal.training.optimiser import Optimiser
 
 Sums = defaultdict[str, float]
 _TOKEN_MEANS = ("kl", "entropy", "clip_ratio/region_mean", "sampling/logp_diff_mean")
+# float16 holds only 6e-5 to 65,504 at full precision, so its backward pass needs loss scaling. The
+# first scale suits most models. After an overflow the micro-batch is run again with the next one.
+_LOSS_SCALES = tuple(2.0**exponent for exponent in range(8, -17, -4))
+_SMALLEST_SLOPE = 1e-30  # avoids 0 / 0 when every token is clipped
 
 
 @dataclass
 class MicroBatch:
-    """One micro-batch."""
+    """The completions of one forward and backward pass."""
 
     samples: list[Sample]
     pack: Pack
     inputs: LossInputs
-    seed: int  # of dropout: one for the whole step, so that old and new log-probs share masks
+    seed: int  # for dropout; fixed for a step, so that old and new log-probs use the same masks
 
 
 @dataclass(frozen=True)
 class Updater:
+    """Makes a step's optimiser updates, with gradient accumulation over micro-batches."""
+
     policy: Policy
     optimiser: Optimiser
     algorithm: Algorithm
@@ -48,6 +55,7 @@ class Updater:
     logit_rows: int = LOGIT_ROWS
 
     def step(self, batches: Sequence[Batch], step: int) -> Metrics:
+        """Makes one update for each minibatch, and returns the step's training metrics."""
         began = time.perf_counter()
         updates = [self.micro_batches(batch, step) for batch in batches]
         sums: Sums = defaultdict(float)
@@ -58,7 +66,7 @@ class Updater:
                     for micro in (micro for micro_batches in updates for micro in micro_batches):
                         micro.inputs = replace(micro.inputs, reference=self._logprobs(micro))
             referenced = time.perf_counter()
-            # The first update's ratio is 1, and needs no old log-probs.
+            # In the first update the importance ratio is 1, so it needs no old log-probs.
             for micro in (micro for micro_batches in updates[1:] for micro in micro_batches):
                 micro.inputs = replace(micro.inputs, old=self._logprobs(micro))
             for micro_batches in updates:
@@ -80,7 +88,10 @@ class Updater:
         }
 
     def micro_batches(self, batch: Batch, step: int) -> list[MicroBatch]:
-        """This rank's share. Without KL, a completion with no advantage has no gradient."""
+        """Splits this rank's share of a minibatch into micro-batches.
+
+        At beta 0, a completion whose advantage is zero has no gradient, so it is left out.
+        """
         active = [sample for sample in batch if np.any(sample.advantage) or self.algorithm.beta]
         micro_batches = []
         for samples in microbatches(self.world.share(active), self.micro_batch_tokens):
@@ -91,34 +102,80 @@ class Updater:
         return micro_batches
 
     def gradients(self, micro_batches: Sequence[MicroBatch], sums: Sums) -> Tensors:
-        """Of one minibatch's loss, over all ranks, unclipped. Adds its statistics to `sums`."""
-        weights = self.policy.weights
-        total = {name: mx.zeros(weight.shape) for name, weight in weights.items()}
+        """Returns a minibatch's unclipped gradient over all ranks. Adds its metrics to `sums`."""
+        total = {name: mx.zeros(weight.shape) for name, weight in self.policy.weights.items()}
+        scales = list(_LOSS_SCALES) if uses_float16(self.policy.model) else []
         for micro in micro_batches:
-            (_, statistics), gradients = mx.value_and_grad(self._loss)(weights, micro)
+            if scales:
+                gradients, statistics = self._backward_with_loss_scaling(micro, scales)
+            else:
+                gradients, statistics = self._backward(micro, scale=None)
             total = {name: total[name] + gradients[name] for name in total}
             del gradients  # so that each is freed as it is added
             mx.eval(total, statistics)
+            self._require_finite(statistics.pop("logprobs"))
             for name, value in statistics.items():
                 sums[name] += float(value)
             sums["tokens"] += len(micro.pack.order)
             sums["positions"] += len(micro.pack.ids)
-        self.policy.set_weights(weights)  # tracing has left its own arrays in the model
         return self.world.sum(total)
 
-    def _loss(self, weights: Tensors, micro: MicroBatch) -> tuple[mx.array, dict[str, mx.array]]:
-        self.policy.set_weights(weights)
-        logprobs, entropies = self._forward(micro, differentiable=True)
-        loss, statistics = policy_loss(logprobs, micro.inputs, micro.samples, self.algorithm)
-        return loss, {**statistics, "loss": loss, "entropy": entropies.sum()}
+    def _backward_with_loss_scaling(
+        self, micro: MicroBatch, scales: list[float]
+    ) -> tuple[Tensors, Tensors]:
+        """Uses the first of `scales` that does not overflow, and removes those that do."""
+        while True:
+            gradients, statistics = self._backward(micro, scales[0])
+            is_finite = mx.stack([mx.isfinite(g).all() for g in gradients.values()]).all()
+            mx.eval(is_finite, statistics)
+            # No scale helps if the forward pass or the loss itself is not finite.
+            if is_finite or len(scales) == 1 or not mx.isfinite(statistics["loss"]):
+                return gradients, statistics
+            del gradients, scales[0]
+
+    def _backward(self, micro: MicroBatch, scale: float | None) -> tuple[Tensors, Tensors]:
+        """Returns a micro-batch's gradient and statistics, unevaluated.
+
+        With a `scale`, the loss is multiplied so that its largest derivative with respect to a
+        log-prob equals `scale`, and the gradient is divided by the same factor in float32. The
+        backward pass then sees the same magnitudes whatever the batch size and the advantages.
+        """
+
+        def loss_of(logprobs: mx.array) -> tuple[mx.array, Tensors]:
+            return policy_loss(logprobs, micro.inputs, micro.samples, self.algorithm)
+
+        def objective(weights: Tensors) -> tuple[mx.array, mx.array | None, Tensors]:
+            self.policy.set_weights(weights)
+            logprobs, entropies = self._forward(micro, differentiable=True)
+            loss, statistics = loss_of(logprobs)
+            statistics |= {"loss": loss, "entropy": entropies.sum(), "logprobs": logprobs}
+            if scale is None:
+                return loss, None, statistics
+            slopes = mx.grad(lambda x: loss_of(x)[0])(mx.stop_gradient(logprobs))
+            largest = mx.maximum(mx.abs(slopes).max(), _SMALLEST_SLOPE)
+            scaled = mx.stop_gradient(slopes / largest * scale)
+            return (scaled * logprobs).sum(), largest / scale, statistics
+
+        weights = self.policy.weights
+        (_, factor, statistics), gradients = mx.value_and_grad(objective)(weights)
+        self.policy.set_weights(weights)  # tracing has left its own arrays in the model
+        if factor is not None:
+            gradients = {name: g.astype(mx.float32) * factor for name, g in gradients.items()}
+        return gradients, statistics
 
     def _logprobs(self, micro: MicroBatch) -> mx.array:
         logprobs, _ = self._forward(micro, differentiable=False)
         mx.eval(logprobs)
+        self._require_finite(logprobs)
         return logprobs
 
+    def _require_finite(self, logprobs: mx.array) -> None:
+        if not np.isfinite(np.asarray(logprobs)).all():
+            raise not_finite(self.policy.model, "The model's log-probs in the update")
+
     def _forward(self, micro: MicroBatch, differentiable: bool) -> tuple[mx.array, mx.array]:
-        # An episode is never divided, and one with a context for each turn can outgrow the plan.
+        # An episode is never split, so one whose turns share no context can exceed the planned
+        # size. Gradient checkpointing then keeps it within memory.
         recompute = self.recompute or len(micro.pack.ids) > self.micro_batch_tokens
         return self.policy.logprobs(
             micro.pack,

@@ -4,9 +4,11 @@ from dataclasses import replace
 import mlx.core as mx
 import pytest
 
-from pmetal.config.sections import WeightSettings
+from pmetal.config.sections import ModelSettings, WeightSettings
 from pmetal.distributed.world import World
+from pmetal.engine.finite import NotFinite
 from pmetal.errors import RunError
+from pmetal.models.loading import load_policy
 from pmetal.objective.batch import minibatches
 from pmetal.objective.presets import PRESETS, Algorithm
 from pmetal.records import Turn
@@ -14,7 +16,7 @@ from pmetal.training.optimiser import Optimiser, OptimiserState
 from pmetal.training.update import Updater
 from tests.emulator import as_gpu
 from tests.naive import group_of, naive_logprobs, random_ids, relative_error, tiny_policy
-from tests.tiny import FAMILIES, PLAIN_FAMILY
+from tests.tiny import FAMILIES, PLAIN_FAMILY, checkpoint
 
 TWICE = random_ids(6, 1)
 GROUPS = [
@@ -108,6 +110,53 @@ def test_an_episode_that_outgrows_the_planned_pass_is_checkpointed(
     assert [options["recompute"] for options in seen] == [recomputed]
 
 
+def with_residual_stream(dtype, size, lora=True):
+    """The same float16 weights in any type. `size` divides the stream's gradient, and no logit."""
+    folder = checkpoint("llama", "float16", tie_word_embeddings=False, rms_norm_eps=1e-12)
+    policy = load_policy(folder, ModelSettings(model=str(folder), dtype=dtype))
+    for path, module in policy.model.named_modules():
+        if path.endswith(("embed_tokens", "o_proj", "down_proj")):
+            module.weight = module.weight * size
+    policy.add_lora(4, 8, None, 0) if lora else policy.model.unfreeze()
+    return policy
+
+
+@pytest.mark.parametrize(
+    ("stream", "factor", "lora"),
+    [
+        (1024, 2**-17, True),  # a real model's activations, and 131,072 tokens
+        (1024, 2**-60, True),
+        (1, 2**40, True),
+        (2**-8, 1, True),  # the first loss scale overflows
+        (1, 2**-17, False),
+    ],
+)
+def test_float16_gradients_are_exact_at_any_batch_size_and_advantage(stream, factor, lora):
+    advantages = [[factor * advantage for advantage in group] for group in ADVANTAGES]
+    policy = with_residual_stream("float16", stream, lora)
+    scaled = fast_gradients(policy, advantages=advantages, micro_batch_tokens=25)
+    expected = fast_gradients(with_residual_stream("float32", stream, lora))
+    assert relative_error({name: g / factor for name, g in scaled.items()}, expected) < 0.01
+
+
+def test_a_float16_loss_with_no_slope_has_a_zero_gradient():
+    policy = tiny_policy(dtype="float16")
+    policy.reference, algorithm = policy.weights, Algorithm(beta=0.1)
+    batches = minibatches(GROUPS[1:], [[0.0, 0.0]], algorithm, 16)
+    assert updater(policy, algorithm).step(batches, 1)["grad_norm"] == 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("algorithm", [GRPO, Algorithm(beta=0.1), PRESETS["gspo"]])
+def test_logprobs_that_are_not_finite_end_the_update_before_any_change(dtype, algorithm):
+    update = updater(tiny_policy(dtype=dtype), algorithm)
+    before = update.optimiser.state
+    update.policy.model.model.norm.weight[0] = float("nan")
+    with pytest.raises(NotFinite, match=r"in the update.*model\.norm\.weight"):
+        update.step(minibatches(GROUPS, ADVANTAGES, algorithm, 16), 1)
+    assert update.optimiser.state is before
+
+
 def test_the_metal_kernel_gives_the_same_gradients():
     policy = tiny_policy()
     with as_gpu() as launches:
@@ -189,7 +238,7 @@ def test_a_non_finite_update_changes_nothing_and_a_streak_ends_the_run():
     assert update.step(batches, 1)["update/skipped"] == 1
     assert update.optimiser.state is before
     assert relative_error(update.policy.weights, before.weights) == 0
-    with pytest.raises(RunError, match="--learning-rate"):
+    with pytest.raises(RunError, match=r"rewards are huge.*--learning-rate"):
         for step in range(2, 20):
             update.step(batches, step)
 
@@ -206,6 +255,19 @@ def test_the_rate_warms_up_and_then_follows_its_schedule(schedule, rates):
     settings = WeightSettings(learning_rate=1, lr_schedule=schedule, warmup_steps=2)
     optimiser = Optimiser(OptimiserState.fresh({}), settings, total_steps=6)
     assert [optimiser.rate(step) for step in range(1, 7)] == pytest.approx(rates, abs=1e-4)
+
+
+def test_an_update_that_would_overflow_the_weights_is_skipped():
+    state = OptimiserState.fresh({"w": mx.array([-3e38])})
+    optimiser = Optimiser(state, WeightSettings(learning_rate=1e38), 1)
+    assert optimiser.apply({"w": mx.ones(1)}, 1) is None and optimiser.state is state
+
+
+def test_minibatches_with_no_gradient_do_not_break_a_streak_of_skips():
+    optimiser = Optimiser(OptimiserState.fresh({"w": mx.zeros(1)}), WeightSettings(), 1)
+    with pytest.raises(RunError, match="in a row"):
+        for gradient in [1e25, 0.0] * 8:
+            optimiser.apply({"w": mx.array([gradient])}, 1)
 
 
 def test_gradients_are_clipped_and_the_norm_is_reported_unclipped():
