@@ -1,4 +1,4 @@
-"""pmetal as a user gets it: built, installed in a new environment, and run from elsewhere."""
+"""Builds pmetal, installs it in a new environment and runs it, as a user would."""
 
 import json
 import subprocess
@@ -45,6 +45,17 @@ def test_an_installed_copy_trains_and_has_its_kernels(source, tmp_path):
     assert (tmp_path / "run" / "adapters.safetensors").is_file()
     shipped = run(programs / "python", "-c", FIND_KERNELS, cwd=tmp_path).split()
     assert shipped == sorted(path.name for path in (ROOT / "kernels").glob("*.metal")) != []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("python", ["3.11", "3.12", "3.13"])
+def test_every_dependency_is_pinned_and_has_a_wheel_for_macos_14(python, monkeypatch):
+    monkeypatch.setenv("MACOSX_DEPLOYMENT_TARGET", "14.0")  # the oldest that MLX supports
+    wanted = ["pyproject.toml", "--all-extras", "-c", "constraints.txt", "--only-binary", ":all:"]
+    mac = ["--python-platform", "aarch64-apple-darwin", "--python-version", python]
+    resolved = run(UV, "pip", "compile", *wanted, *mac, "--no-header", "--no-annotate", cwd=ROOT)
+    assert "mlx-metal" in resolved
+    assert set(resolved.split()) <= set((ROOT / "constraints.txt").read_text().split())
 
 
 @pytest.mark.slow
