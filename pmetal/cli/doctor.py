@@ -1,4 +1,4 @@
-"""`pmetal doctor`: what pmetal runs on, and whether its Metal kernels are right there."""
+"""`pmetal doctor`: describes this machine, and checks the Metal kernels on it."""
 
 import dataclasses
 import importlib.metadata
@@ -24,7 +24,12 @@ def doctor(as_json: bool) -> None:
         print_json(report)
     else:
         click.echo(_render(report))
-    if wrong := sorted({trial["kernel"] for trial in report["trials"] if trial["fault"]}):
+    if any(check["fault"] for check in report["attention_backward"]):
+        raise RunError(
+            "MLX's attention gives wrong gradients on this machine, so training here cannot be "
+            "trusted. Try another version of MLX, and please report it, with this output."
+        )
+    if wrong := sorted({check["kernel"] for check in report["trials"] if check["fault"]}):
         raise RunError(
             f"These kernels are wrong on this machine: {', '.join(wrong)}. Training uses plain "
             "MLX in their place. Please report it, with this output."
@@ -34,7 +39,7 @@ def doctor(as_json: bool) -> None:
 def _examine() -> dict[str, Any]:
     import psutil
 
-    from pmetal.ops import device, dispatch, registry
+    from pmetal.ops import causal_check, device, dispatch, registry
 
     variants = (
         [v for kernel in registry.KERNELS.values() for v in kernel.variants]
@@ -42,15 +47,20 @@ def _examine() -> dict[str, Any]:
         else []
     )
     hidden = not variants or not sys.stderr.isatty()
-    with click.progressbar(variants, label="Trying kernels", file=sys.stderr, hidden=hidden) as bar:
-        tried = {
+    with click.progressbar(
+        variants, label="Checking kernels", file=sys.stderr, hidden=hidden
+    ) as bar:
+        checks = {
             variant: dispatch.run_check(registry.KERNELS[variant.kernel], variant)
             for variant in bar
         }
-    lost = {variant.kernel for variant, trial in tried.items() if trial.objection}
+    cases = causal_check.CASES if device.on_gpu() else []
+    backward = [causal_check.check_backward(*case) for case in cases]
+    rejected = {variant.kernel for variant, check in checks.items() if check.objection}
     macos = platform.mac_ver()[0]
     return {
-        "ok": not any(trial.fault for trial in tried.values()),
+        "ok": not any(check.fault for check in checks.values())
+        and not any(check.fault for check in backward),
         "versions": {"pmetal": __version__, "python": platform.python_version(), **_installed()},
         "system": f"macOS {macos} {platform.machine()}" if macos else platform.platform(),
         "device": device.name(),
@@ -60,12 +70,14 @@ def _examine() -> dict[str, Any]:
         },
         "blas": {"name": blas.load(), "gflops": device.blas_gflops()},
         "kernels": {
-            k: "metal" if tried and k not in lost else registry.FALLBACK for k in registry.KERNELS
+            k: "metal" if checks and k not in rejected else registry.FALLBACK
+            for k in registry.KERNELS
         },
         "trials": [
-            {"kernel": variant.kernel, "variant": str(variant), **dataclasses.asdict(trial)}
-            for variant, trial in tried.items()
+            {"kernel": variant.kernel, "variant": str(variant), **dataclasses.asdict(check)}
+            for variant, check in checks.items()
         ],
+        "attention_backward": [dataclasses.asdict(check) for check in backward],
     }
 
 
@@ -82,7 +94,10 @@ def _render(report: dict[str, Any]) -> str:
         "Device": report["device"],
         "Memory": f"{memory['total_gb']:.1f} GB, {memory['working_set_gb']:.1f} usable by MLX",
         "BLAS": f"{library['name']}, {library['gflops']:.0f} GFLOP/s in float32 on the CPU",
-        "Kernels": ", ".join(map(": ".join, report["kernels"].items())),
+        "Kernels": ", ".join(
+            f"{name}: {'metal' if choice == 'metal' else 'fallback'}"
+            for name, choice in report["kernels"].items()
+        ),
     }
     lines = [f"{label:<10}{text}" for label, text in facts.items()] + [""]
     if not report["trials"]:
@@ -91,11 +106,20 @@ def _render(report: dict[str, Any]) -> str:
         )
         return "\n".join(lines)
     lines.append(f"{'kernel':<11}{'error':<9}{'speed':<8}{'result':<8}variant")
-    for trial in report["trials"]:
-        error = "-" if trial["error"] is None else f"{trial['error']:.1e}"
-        speed = "-" if trial["speedup"] is None else f"{trial['speedup']:.2f}x"
-        result = "WRONG" if trial["fault"] else "slower" if trial["speedup"] < 1 else "ok"
-        lines.append(f"{trial['kernel']:<11}{error:<9}{speed:<8}{result:<8}{trial['variant']}")
-        if trial["fault"]:
-            lines.append(f"{'':<11}{trial['fault']}")
-    return "\n".join([*lines, "", "Error and speed are against the kernel's plain-MLX fallback."])
+    for check in report["trials"]:
+        error = "-" if check["error"] is None else f"{check['error']:.1e}"
+        speed = "-" if check["speedup"] is None else f"{check['speedup']:.2f}x"
+        result = "WRONG" if check["fault"] else "slower" if check["speedup"] < 1 else "ok"
+        lines.append(f"{check['kernel']:<11}{error:<9}{speed:<8}{result:<8}{check['variant']}")
+        if check["fault"]:
+            lines.append(f"{'':<11}{check['fault']}")
+    lines += ["", "Error and speed are measured against the kernel's fallback in plain MLX.", ""]
+    lines.append("MLX's attention backward pass, against the unfused gradient:")
+    for check in report["attention_backward"]:
+        error = "-" if check["error"] is None else f"{check['error']:.1e}"
+        path = "fused" if check["fused"] else "unfused"
+        result = "WRONG" if check["fault"] else "ok"
+        lines.append(f"{path:<11}{error:<17}{result:<8}{check['variant']}")
+        if check["fault"]:
+            lines.append(f"{'':<11}{check['fault']}")
+    return "\n".join(lines)

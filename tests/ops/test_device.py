@@ -4,9 +4,11 @@ from types import SimpleNamespace
 import mlx.core as mx
 import pytest
 
+import pmetal
 from pmetal import blas
 from pmetal.ops import device
-from tests.emulator import CHIP, pretend_mac
+from tests.emulator import CHIP, as_gpu, pretend_mac
+from tests.tiny import checkpoint
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +26,18 @@ def test_a_mac_reports_metals_working_set_and_wires_it():
         device.prepare(8 << 30)
         assert wired == [device.working_set_bytes()] == [CHIP["max_recommended_working_set_size"]]
     assert mx.set_cache_limit(0) == (8 << 30) // device.CACHE_SHARE
+
+
+@pytest.mark.parametrize(
+    ("settings", "limit"),
+    [({}, CHIP["max_recommended_working_set_size"]), ({"wired_limit": False}, 0)],
+)
+def test_a_command_wires_memory_unless_the_wired_limit_is_off(settings, limit, monkeypatch):
+    wired, rows = [], [{"prompt": "1 + 1?", "answer": "2"}]
+    monkeypatch.setattr(mx, "set_memory_limit", lambda limit: 0)
+    with as_gpu(), pretend_mac(set_wired_limit=wired.append):
+        pmetal.evaluate(model=checkpoint(), dataset=rows, max_completion_length=1, **settings)
+    assert wired == [limit]
 
 
 @pytest.mark.usefixtures("few_open_files")
