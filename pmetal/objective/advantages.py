@@ -1,32 +1,43 @@
-"""How much better than its group each completion did."""
+"""Computes advantages: how much better each completion scored than the rest of its group."""
 
 import statistics
 from collections.abc import Sequence
 
 from pmetal.records import ScoredGroup
 
-_TIE = 1e-12  # relative; a smaller spread is the rounding of a weighted sum
+_TOLERANCE = 1e-12  # a smaller relative difference is only the rounding of a weighted sum
+_HUGE = 2.0**512
 
 
 def advantages(totals: Sequence[float | None], scale: bool = True) -> list[float | None]:
-    """(reward - mean) / (sample deviation + 1e-4). `None` stays `None`, and counts for nothing."""
+    """Returns reward - mean, divided by (sample standard deviation + 1e-4) if `scale` is set.
+
+    A reward of None is left out of both statistics, and its advantage is None.
+    """
     known = [total for total in totals if total is not None]
     if not has_spread(known):
         return [None if total is None else 0.0 for total in totals]
+    # Rewards near the largest float are measured in a larger unit, so that no sum overflows.
+    unit = _HUGE if max(map(abs, known)) > _HUGE else 1.0
+    known = [total / unit for total in known]
     mean = statistics.fmean(known)
-    divisor = statistics.stdev(known) + 1e-4 if scale else 1.0
-    return [None if total is None else (total - mean) / divisor for total in totals]
+    divisor = statistics.stdev(known) + 1e-4 / unit if scale else 1.0 / unit
+    return [None if total is None else (total / unit - mean) / divisor for total in totals]
 
 
 def has_spread(values: Sequence[float | None]) -> bool:
+    """Tells whether the values that are not None differ by more than rounding."""
     known = [value for value in values if value is not None]
-    return bool(known) and max(known) - min(known) > _TIE * max(map(abs, known))
+    return bool(known) and max(known) - min(known) > _TOLERANCE * max(map(abs, known))
 
 
 def is_informative(scored: ScoredGroup) -> bool:
-    """DAPO's filter: some right and some wrong. Without `accuracy`, unequal rewards."""
+    """Tells whether DAPO's dynamic sampling keeps the group: it has right and wrong answers.
+
+    Without `accuracy`, the task's rewards must differ. Length and format terms do not count.
+    """
     counted = [score for score in scored.scores if score.total is not None]
     accuracies = [score.terms.get("accuracy") for score in counted]
     if any(accuracy is not None for accuracy in accuracies):
         return has_spread(accuracies)
-    return has_spread([score.total for score in counted])
+    return has_spread([score.task_total for score in counted])
