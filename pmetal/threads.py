@@ -1,4 +1,4 @@
-"""An event loop on a thread of its own, since the main one belongs to MLX."""
+"""Runs an asyncio event loop in a background thread, since MLX occupies the main thread."""
 
 import asyncio
 import contextlib
@@ -11,8 +11,10 @@ T = TypeVar("T")
 
 
 class LoopThread:
+    """A thread with an event loop, on which other threads can start coroutines."""
+
     def __init__(self, name: str) -> None:
-        self.resources = contextlib.AsyncExitStack()  # closed on the loop, at the end
+        self.resources = contextlib.AsyncExitStack()  # `close` closes these on the loop
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name=name, daemon=True)
         self._thread.start()
@@ -27,7 +29,7 @@ class LoopThread:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def close(self) -> None:
-        """Cancels what is unfinished, and then closes the resources."""
+        """Cancels unfinished tasks, closes `resources`, and stops the thread."""
         if self._loop.is_closed():
             return
         self.start(self._stop()).result()
@@ -36,13 +38,13 @@ class LoopThread:
         self._loop.close()
 
     async def _stop(self) -> None:
-        await _cancel_the_rest()
+        await _cancel_other_tasks()
         await self.resources.aclose()
-        await _cancel_the_rest()  # connections that were accepted meanwhile
-        await asyncio.sleep(0)  # sockets close on the loop's next turn
+        await _cancel_other_tasks()  # a server may have accepted connections meanwhile
+        await asyncio.sleep(0)  # sockets close on the loop's next iteration
 
 
-async def _cancel_the_rest() -> None:
+async def _cancel_other_tasks() -> None:
     tasks = asyncio.all_tasks() - {asyncio.current_task()}
     for task in tasks:
         task.cancel()

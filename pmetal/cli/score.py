@@ -1,10 +1,10 @@
-"""`pmetal score`"""
+"""`pmetal score`: prints the rewards of saved completions, as a table or as JSON."""
 
 from typing import TYPE_CHECKING
 
 from pmetal.cli.options import print_json, settings_command
 from pmetal.config.commands import ScoreSettings
-from pmetal.records import mean
+from pmetal.rollout.metrics import exact_mean
 
 if TYPE_CHECKING:
     from pmetal.commands.score import ScoredRow
@@ -14,9 +14,10 @@ _SHOWN = 40
 
 @settings_command(ScoreSettings)
 def score(settings: ScoreSettings, as_json: bool) -> None:
-    """Run the rewards on saved completions, with no policy loaded.
+    """Run the rewards on saved completions, without loading a model to sample from.
 
-    Each row has a `completion`, and may have `truncated`. A run's completions.jsonl is such a file.
+    Each row needs a `completion` column, and may have a `truncated` column. The completions.jsonl
+    of a run is such a file.
     """
     from pmetal.commands.score import score_saved
 
@@ -28,7 +29,7 @@ def score(settings: ScoreSettings, as_json: bool) -> None:
         | ({"failures": dict(row.score.failures)} if row.score.failures else {})
         for row in rows
     ]
-    print_json({"reward_mean": mean(row.score.total for row in rows), "rows": listed})
+    print_json({"reward_mean": exact_mean(row.score.total for row in rows), "rows": listed})
 
 
 def _print_table(rows: "list[ScoredRow]") -> None:
@@ -40,9 +41,9 @@ def _print_table(rows: "list[ScoredRow]") -> None:
     names = list(rows[0].score.terms) if rows else []
     table = Table(box=None, show_footer=True)
     table.add_column("row", f"mean of {len(rows)}")
-    table.add_column("reward", figure(mean(row.score.total for row in rows)), justify="right")
+    table.add_column("reward", figure(exact_mean(row.score.total for row in rows)), justify="right")
     for name in names:
-        average = mean(row.score.terms[name] for row in rows)
+        average = exact_mean(row.score.terms[name] for row in rows)
         table.add_column(inert(name), figure(average), justify="right")
     graded = "accuracy" in names
     for title in ("extracted", "gold") if graded else ():

@@ -1,4 +1,4 @@
-"""Scores completions that were saved in a file, with no policy loaded."""
+"""`pmetal score`: runs the rewards on completions from a file, without loading a policy."""
 
 import itertools
 import logging
@@ -23,8 +23,8 @@ from pmetal.rewards.scorer import Scorer
 logger = logging.getLogger(__name__)
 
 _LARGEST_GROUP = 16
-_OF_COMPLETION = {"completion", "completion_ids", "truncated"}
-_OF_RUN = {"extracted", "reward", "rewards", "advantage"}  # what completions.jsonl adds
+_COMPLETION_COLUMNS = ("completion", "completion_ids", "truncated")
+_LOGGED_COLUMNS = {"extracted", "reward", "rewards", "advantage"}  # a run adds these to its log
 _OPENS_THINKING = re.compile(r"<think(?:ing)?>\s*\Z")
 _NO_PROMPT = "(no prompt)"
 
@@ -37,7 +37,7 @@ class ScoredRow:
 
 
 def score_saved(settings: ScoreSettings) -> list[ScoredRow]:
-    """In the file's order. Neighbouring rows with one problem are scored as one group."""
+    """Scores each row, in order. Consecutive rows with the same problem form one group."""
     rows = list(_read(settings))
     has_gold = any(problem.gold is not None for problem, _ in rows)
     if not rows:
@@ -48,35 +48,39 @@ def score_saved(settings: ScoreSettings) -> list[ScoredRow]:
     with Scorer(rewards) as scorer:
         skipped = set(scorer.check([problem for problem, _ in rows], settings.skip_bad_rows))
         rows = [row for index, row in enumerate(rows) if index not in skipped]
-        pending = (scorer.submit(group, 1, 1) for group in _groups(rows))
+        pending = (scorer.submit(group, 1, 1, origins) for group, origins in _groups(rows))
         scores = []
-        # A few at a time, so that an async function is not called for a whole file at once.
+        # Groups are submitted in batches, or an async function would get the whole file at once.
         while futures := list(itertools.islice(pending, 16)):
             scores += [score for future in futures for score in future.result().scores]
     if scores and all(score.failures for score in scores):
         name, failure = next(iter(scores[0].failures.items()))
-        raise RunError(f"No row could be scored. Reward {name} failed on {failure}. Mend that.")
+        raise RunError(f"No row could be scored. Reward {name} failed on {failure}. Fix that.")
     return [ScoredRow(p.origin, p.gold, s) for (p, _), s in zip(rows, scores, strict=True)]
 
 
 def _read(settings: ScoreSettings) -> Iterator[tuple[Problem, Completion]]:
-    recogniser = Recogniser(ColumnFlags(settings.prompt_column, settings.response_column))
+    recogniser = Recogniser(
+        ColumnFlags(settings.prompt_column, settings.response_column), verbatim=True
+    )
     faults = []
     for origin, row, locate in open_source(settings.section(DataSettings)).entries:
         try:
             if isinstance(row, BadRow):
                 raise row
-            dropped = _OF_COMPLETION | (_OF_RUN if row.keys() >= _OF_RUN else set())
+            headers = _completion_headers(row)
+            logged = _LOGGED_COLUMNS if row.keys() >= _LOGGED_COLUMNS else ()
+            dropped = {*headers.values(), *logged}
             columns = {name: value for name, value in row.items() if name not in dropped}
             if settings.prompt_column or _has_prompt(columns):
                 problem = recogniser.problem(columns, origin, locate)
             else:
                 gold = recogniser.problem(columns | {"prompt": _NO_PROMPT}, origin, locate).gold
                 problem = Problem("", gold, origin, columns)
-            yield problem, _completion(row)
+            yield problem, _completion({name: row[at] for name, at in headers.items()})
         except BadRow as fault:
             if not settings.skip_bad_rows:
-                raise InputError(f"{origin}: {fault}. Mend it, or give --skip-bad-rows.") from None
+                raise InputError(f"{origin}: {fault}. Fix it, or give --skip-bad-rows.") from None
             faults.append(f"{origin}: {fault}")
     if faults:
         logger.warning("Bad rows skipped: %d. The first is %s.", len(faults), faults[0])
@@ -84,6 +88,18 @@ def _read(settings: ScoreSettings) -> Iterator[tuple[Problem, Completion]]:
 
 def _has_prompt(row: Row) -> bool:
     return any(plain_name(name) in PROMPT and not is_empty(value) for name, value in row.items())
+
+
+def _completion_headers(row: Row) -> dict[str, str]:
+    """Finds how the row spells each column that describes the completion, such as `Completion`."""
+    headers = {}
+    for name in _COMPLETION_COLUMNS:
+        alike = [name] if name in row else [h for h in row if plain_name(h) == plain_name(name)]
+        if len(alike) > 1:
+            raise BadRow(f"the columns {alike!r} could each be {name!r}; rename all but one")
+        if alike:
+            headers[name] = alike[0]
+    return headers
 
 
 def _completion(row: Row) -> Completion:
@@ -102,10 +118,12 @@ def _completion(row: Row) -> Completion:
     return Completion((Turn((), tuple(ids), ()),), text, truncated in ("true", "1"))
 
 
-def _groups(rows: list[tuple[Problem, Completion]]) -> Iterator[Group]:
+def _groups(rows: list[tuple[Problem, Completion]]) -> Iterator[tuple[Group, list[str]]]:
+    """Yields each group, with the origin of each of its completions."""
     for _, alike in itertools.groupby(rows, key=lambda row: row[0].columns):
         while members := list(itertools.islice(alike, _LARGEST_GROUP)):
             problem = members[0][0]
             text = problem.prompt if isinstance(problem.prompt, str) else ""
             prompt = Prompt((), text, opens_thinking=bool(_OPENS_THINKING.search(text)))
-            yield Group(problem, prompt, tuple(completion for _, completion in members))
+            group = Group(problem, prompt, tuple(completion for _, completion in members))
+            yield group, [member.origin for member, _ in members]

@@ -1,1 +1,1 @@
-"""Group -> ScoredGroup: rules, users' functions and reward models, scored in the background."""
+"""Scores groups of completions with built-in rewards, users' functions and reward models."""

@@ -1,8 +1,7 @@
-"""From settings to the list of weighted rewards."""
+"""Builds the list of weighted rewards that the settings ask for."""
 
 import functools
 import importlib.util
-import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -11,16 +10,15 @@ from typing import Any
 from pmetal.config.sections import RewardSettings
 from pmetal.errors import InputError
 from pmetal.rewards import rules
+from pmetal.rewards.default_accuracy import DefaultAccuracy
 from pmetal.rewards.function import UserFunction
 from pmetal.rewards.math.accuracy import Accuracy
 from pmetal.rewards.model.reward_model import RewardModel
 from pmetal.rewards.reward import Reward, Weighted
 
-logger = logging.getLogger(__name__)
-
-# As shares of the main reward. Format, repetition and length together stay below it, so that a
-# right answer outranks every wrong one.
-_FORM_SHARE = 0.2
+# These weights are fractions of the weight of `accuracy`. The format, repetition and length terms
+# add up to less than it, so that a right answer always scores higher than a wrong one.
+_FORMAT_SHARE = 0.2
 _LENGTH_SHARE = 0.5
 _RESERVED = ("accuracy", "format", "repetition", "overlong", "task", "reward_model")
 
@@ -33,7 +31,12 @@ def choose_rewards(
     overlong: tuple[int, float] | None = None,
     task: bool = False,
 ) -> list[Weighted]:
-    """Starts no process. `overlong` is the token limit, and the part of it that is penalised."""
+    """Returns the rewards to use, without starting their worker processes.
+
+    `reasoning` adds the format and repetition rewards. `overlong` adds DAPO's length penalty: it
+    holds the token limit, and the final fraction of it in which the penalty grows. `task` says
+    that the completions are a task app's episodes.
+    """
     built_in: dict[str, Reward] = {
         "accuracy": Accuracy(settings.reward_timeout),
         "format": rules.Rule(rules.form),
@@ -56,7 +59,8 @@ def choose_rewards(
             add(source, built_in[source], weight)
         else:
             name = _distinct(_name(source, list(built_in)), [*chosen, *_RESERVED])
-            add(name, UserFunction(name, source, settings.reward_timeout), weight)
+            as_messages = settings.reward_messages or task
+            add(name, UserFunction(name, source, settings.reward_timeout, as_messages), weight)
 
     if "accuracy" in chosen and not has_gold:
         raise InputError(
@@ -66,19 +70,20 @@ def choose_rewards(
     if task:
         add("task", built_in["task"])
     elif has_gold and not settings.reward:
-        add("accuracy", built_in["accuracy"])
+        add("accuracy", DefaultAccuracy(settings.reward_timeout))
     if settings.reward_model:
         add("reward_model", RewardModel(settings), settings.reward_model_weight)
     if not chosen:
-        remedy = "Name their column with --response-column, or give --reward or --reward-model."
-        if not reasoning:
-            raise InputError(f"There is nothing to reward: no row has a gold answer. {remedy}")
-        logger.warning("No row has a gold answer, so only the form is rewarded. %s", remedy)
+        format_only = " To train on the format alone, give --reward format." if reasoning else ""
+        raise InputError(
+            "There is nothing to reward: no row has a gold answer. Name the column of answers "
+            f"with --response-column, or give --reward or --reward-model.{format_only}"
+        )
 
     main = abs(chosen["accuracy"].weight) if "accuracy" in chosen else 1.0
     if reasoning:
-        add("format", built_in["format"], _FORM_SHARE * main)
-        add("repetition", built_in["repetition"], _FORM_SHARE * main)
+        add("format", built_in["format"], _FORMAT_SHARE * main)
+        add("repetition", built_in["repetition"], _FORMAT_SHARE * main)
     if overlong and overlong[1] > 0:
         add("overlong", rules.overlong(*overlong), _LENGTH_SHARE * main if reasoning else 1.0)
     return list(chosen.values())
@@ -86,7 +91,7 @@ def choose_rewards(
 
 def _split_weight(spec: str) -> tuple[str, float]:
     source, at, text = spec.rpartition("@")
-    if not at or ":" in text:  # an @ in a folder's name
+    if not at or ":" in text:  # the @ is part of a folder's name
         return spec, 1.0
     try:
         weight = float(text)
@@ -98,7 +103,7 @@ def _split_weight(spec: str) -> tuple[str, float]:
 
 
 def _name(source: str | Callable[..., Any], built_in: list[str]) -> str:
-    """Also refuses what can be seen to be missing without running the user's code."""
+    """Returns the function's name. Refuses a missing file or module, without importing it."""
     if not isinstance(source, str):
         while isinstance(source, functools.partial):
             source = source.func
@@ -121,7 +126,7 @@ def _name(source: str | Callable[..., Any], built_in: list[str]) -> str:
 
 
 def _can_import(package: str) -> bool:
-    if package == "__main__":  # how config.toml names a function that was given in Python
+    if package == "__main__":  # config.toml records this for a function passed from Python
         return False
     local = Path(package).is_dir() or Path(f"{package}.py").is_file()
     return local or importlib.util.find_spec(package) is not None

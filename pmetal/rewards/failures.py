@@ -1,4 +1,4 @@
-"""Tells a reward that is broken from one that stumbles."""
+"""Ends a run whose reward keeps failing, while tolerating occasional failures."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,11 +7,11 @@ from pmetal.errors import RunError
 from pmetal.records import ScoredGroup
 
 _STEPS = 3
-_LIMITS = {"task": "--task-timeout", "accuracy": None}  # no flag gives SymPy longer
+_LIMITS = {"task": "--task-timeout", "accuracy": None}  # no flag raises SymPy's time limit
 
 
 class FailureStreak:
-    """Ends a run in which one reward fails on half of the completions, three steps running."""
+    """Raises once a reward has failed on half or more of the completions for 3 steps in a row."""
 
     def __init__(self) -> None:
         self._steps: dict[str, int] = {}
@@ -33,6 +33,6 @@ class FailureStreak:
                 more_time = f", or raise {limit} if it timed out" if limit else ""
                 raise RunError(
                     f"Reward {name} failed on half or more of the completions for {steps} steps "
-                    f"running. The latest: {latest}. Mend that{more_time}; "
-                    "then go on with --resume."
+                    f"in a row. The latest failure: {latest}. Fix the cause{more_time}. "
+                    "Then continue with --resume."
                 )

@@ -1,5 +1,9 @@
-"""A user's reward function, as the trainer's process sees it. `function_call.py` calls it."""
+"""Sends completions to a user's reward function, which runs in a worker process.
 
+The worker's side is `function_call.py`.
+"""
+
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,13 +16,28 @@ from pmetal.rewards.function_call import Call
 from pmetal.rewards.reward import Progress, Reward, Verdict
 from pmetal.rewards.worker import CallError, Worker, WorkerLost
 
-_MOST_HANGS = 3  # when this many completions hang alone and none has passed, the rest would too
+# If the first completions of a group each hang when scored alone, the others are not tried.
+_MAX_HANGS = 3
+_EXPECTED_MESSAGES = re.compile(
+    r"string indices must be|string index out of range|can only concatenate str \(not \"list"
+    r"|can only concatenate list \(not \"str|'str' object has no attribute '(get|items|keys)'"
+)
+_EXPECTED_STRINGS = re.compile(r"'list' object has no attribute|(got|not) '?list\b")
 
 
 class UserFunction(Reward):
-    def __init__(self, name: str, source: str | Callable[..., Any], timeout: float) -> None:
+    """A reward function with the signature that TRL's GRPOTrainer expects.
+
+    It receives prompts and completions as strings, unless `as_messages` is set or any checked row
+    is a conversation. It then receives lists of messages for every row.
+    """
+
+    def __init__(
+        self, name: str, source: str | Callable[..., Any], timeout: float, as_messages: bool
+    ) -> None:
+        self.as_messages = as_messages
         self._name, self._timeout = name, timeout
-        self._absent: dict[str, None] = {}
+        self._empty_columns: dict[str, None] = {}
         try:
             sent = source if isinstance(source, str) else cloudpickle.dumps(source)
         except Exception as error:
@@ -30,32 +49,38 @@ class UserFunction(Reward):
 
     async def check(self, problems: Sequence[Problem]) -> Mapping[int, str]:
         # As in a table, a column that only some rows have is None in the others.
-        self._absent |= {name: None for problem in problems for name in problem.columns}
+        self._empty_columns |= {name: None for problem in problems for name in problem.columns}
+        self.as_messages |= any(not isinstance(problem.prompt, str) for problem in problems)
         await self._worker.start(f"reward {self._name}")
         try:
-            await self._worker.call(frozenset(self._absent), self._timeout)
+            await self._worker.call(frozenset(self._empty_columns), self._timeout)
         except CallError as error:
             raise InputError(f"Reward {self._name} {error}") from None
         return {}
 
     async def score(self, group: Group, progress: Progress) -> Sequence[Verdict]:
         call = Call(
-            group.problem.prompt,
+            group.problem.messages if self.as_messages else group.problem.prompt,
             [(completion.text, completion.ids) for completion in group.completions],
-            {**self._absent, **group.problem.columns},
+            {**self._empty_columns, **group.problem.columns},
             progress,
         )
         try:
             return await self._worker.call(call, self._timeout)
         except CallError as error:
-            isolated = await self._isolate(call) if len(call.completions) > 1 else None
-            return isolated or [Verdict(failure=str(error))] * len(call.completions)
+            failed = [_failure(error, call)] * len(call.completions)
+            if len(call.completions) == 1 or not (alone := await self._score_each_alone(call)):
+                return failed
+            # An exception that no single completion raises is a fault in how the function handles
+            # a group, such as returning one score for all. A lost worker shows no such fault.
+            is_explained = isinstance(error, WorkerLost) or any(v.failure for v in alone)
+            return alone if is_explained else failed
 
     def close(self) -> None:
         self._worker.close()
 
-    async def _isolate(self, call: Call) -> list[Verdict] | None:
-        """Scores each completion alone. None if that shows no particular one to be at fault."""
+    async def _score_each_alone(self, call: Call) -> list[Verdict] | None:
+        """Calls the function once for each completion. Returns None if it seems to hang on all."""
         verdicts: list[Verdict] = []
         hangs = 0
         for completion in call.completions:
@@ -63,8 +88,21 @@ class UserFunction(Reward):
                 alone = replace(call, completions=[completion])
                 verdicts += await self._worker.call(alone, self._timeout)
             except CallError as error:
-                verdicts.append(Verdict(failure=str(error)))
+                verdicts.append(_failure(error, call))
                 hangs += isinstance(error, WorkerLost)
-            if hangs == len(verdicts) == _MOST_HANGS:
+            if hangs == len(verdicts) == _MAX_HANGS:
                 return None
-        return verdicts if any(verdict.failure for verdict in verdicts) else None
+        return verdicts
+
+
+def _failure(error: CallError, call: Call) -> Verdict:
+    """Adds advice if the error suggests that the function expects the other kind of input."""
+    advice = ""
+    if isinstance(call.prompt, str) and _EXPECTED_MESSAGES.search(str(error)):
+        advice = "; it was given strings, so add --reward-messages if it expects lists of messages"
+    elif not isinstance(call.prompt, str) and _EXPECTED_STRINGS.search(str(error)):
+        advice = (
+            "; it was given lists of messages, as conversations and --reward-messages imply, "
+            'so the text of a completion is completion[0]["content"]'
+        )
+    return Verdict(failure=f"{error}{advice}")

@@ -1,4 +1,4 @@
-"""Calls a user's function as TRL's GRPOTrainer would. This runs in the function's own process."""
+"""Calls a user's reward function as TRL's GRPOTrainer would. This runs in the worker process."""
 
 import asyncio
 import copy
@@ -16,6 +16,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from pmetal.errors import InputError, RunError
+from pmetal.masking import mask_secrets
 from pmetal.records import Message
 from pmetal.rewards.reward import Progress, Verdict
 
@@ -25,18 +26,24 @@ _ALWAYS = ("prompts", "completions", "completion_ids", "trainer_state", "log_ext
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """One group to score. The completions are passed as messages if the prompt is messages."""
+
     prompt: str | list[Message]
-    completions: list[tuple[str, list[int]]]  # text and ids
+    completions: list[tuple[str, list[int]]]  # the text and the token ids of each
     columns: Mapping[str, Any]
     progress: Progress
 
 
 def load(source: str | bytes) -> Callable[[Any], Any]:
-    """The handler of a `Call`, or of a set of column names to hold the signature against."""
+    """Loads the function, and returns the worker's request handler.
+
+    The handler scores a `Call`. Given a set of column names instead, it checks that the function's
+    signature can be satisfied with them.
+    """
     function = pickle.loads(source) if isinstance(source, bytes) else _import(source)
     runner = asyncio.Runner()
 
-    def plain(request: Call | frozenset[str]) -> list[Verdict]:
+    def handle(request: Call | frozenset[str]) -> list[Verdict]:
         if not isinstance(request, Call):
             _check_signature(function, request)
             return []
@@ -45,7 +52,7 @@ def load(source: str | bytes) -> Callable[[Any], Any]:
         # A decorator can hide that a function is async.
         return log.verdicts(runner.run(result) if inspect.iscoroutine(result) else result)
 
-    async def overlapping(request: Call | frozenset[str]) -> list[Verdict]:
+    async def handle_async(request: Call | frozenset[str]) -> list[Verdict]:
         if not isinstance(request, Call):
             _check_signature(function, request)
             return []
@@ -53,7 +60,7 @@ def load(source: str | bytes) -> Callable[[Any], Any]:
         return log.verdicts(await function(**_arguments(function, request, log)))
 
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-    return overlapping if is_async else plain
+    return handle_async if is_async else handle
 
 
 def _import(spec: str) -> Callable[..., Any]:
@@ -79,7 +86,7 @@ def _import(spec: str) -> Callable[..., Any]:
 
 
 def _run_file(path: Path) -> ModuleType:
-    sys.path.insert(0, str(path.resolve().parent))  # as for a script, its neighbours import
+    sys.path.insert(0, str(path.resolve().parent))  # so that it can import the files beside it
     name = f"_{path.stem}_reward" if path.stem in sys.modules else path.stem
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
@@ -130,7 +137,7 @@ def _arguments(function: Callable[..., Any], call: Call, log: "_Log") -> dict[st
 
 
 class _Log:
-    """Gathers one call's results as plain data, which the trainer can read with no imports."""
+    """Collects a call's results as built-in types, so that the trainer imports no user's code."""
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -138,16 +145,18 @@ class _Log:
         self._metrics: list[tuple[str, float]] = []
 
     def extra(self, column: str, values: Iterable[Any]) -> None:
-        self._extra.setdefault(str(column), []).extend(map(_plain, values))
+        self._extra.setdefault(mask_secrets(str(column)), []).extend(map(_plain, values))
 
     def metric(self, name: str, value: float) -> None:
         if math.isfinite(value):
-            self._metrics.append((str(name), float(value)))
+            self._metrics.append((mask_secrets(str(name)), float(value)))
 
     def verdicts(self, result: Any) -> list[Verdict]:
         result = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(result, Iterable) or isinstance(result, str | bytes | Mapping):
-            raise RunError(f"returned {result!r:.60}, not a list with a number for each completion")
+            raise RunError(
+                f"returned {_quoted(result)}, not a list with a number for each completion"
+            )
         values = list(result)
         if len(values) != self._count:
             raise RunError(f"returned {len(values)} values for {self._count} completions")
@@ -157,8 +166,12 @@ class _Log:
         extra = {name: values[index] for name, values in self._extra.items() if index < len(values)}
         number = None if value is None else _finite(value)
         wrong = value is not None and number is None
-        failure = f"returned {value!r:.60}, not a finite number or None" if wrong else None
+        failure = f"returned {_quoted(value)}, not a finite number or None" if wrong else None
         return Verdict(number, failure, extra=extra, metrics=self._metrics)
+
+
+def _quoted(value: Any) -> str:
+    return mask_secrets(repr(value))[:60]
 
 
 def _finite(value: Any) -> float | None:
@@ -169,12 +182,12 @@ def _finite(value: Any) -> float | None:
 
 
 def _plain(value: Any) -> Any:
-    """`value` as strict JSON can hold it."""
+    """Converts `value` to what strict JSON can hold, with secrets masked."""
     value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, float):
+    if isinstance(value, float) or (isinstance(value, int) and value.bit_length() > 1024):
         return _finite(value)
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    return value if value is None or type(value) in (bool, int) else str(value)
+        return {mask_secrets(str(key)): _plain(item) for key, item in value.items()}
+    return value if value is None or type(value) in (bool, int) else mask_secrets(str(value))

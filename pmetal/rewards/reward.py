@@ -1,4 +1,4 @@
-"""The seam through which every kind of reward enters."""
+"""The interface that every reward implements."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,13 +9,18 @@ from pmetal.records import Group, Problem
 
 @dataclass(frozen=True, slots=True)
 class Progress:
+    """How far the run has come. Reward functions see it as `trainer_state`."""
+
     step: int  # counted from 1
     max_steps: int
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """What one reward says of one completion. With neither value nor failure, it does not apply."""
+    """One reward's result for one completion.
+
+    If it has neither a value nor a failure, the reward does not apply to that completion.
+    """
 
     value: float | None = None
     failure: str | None = None
@@ -25,13 +30,20 @@ class Verdict:
 
 
 class Reward(Protocol):
-    """Runs on the scorer's event loop, so whatever may be slow or may hang goes to a `Worker`."""
+    """Scores the completions of a group.
+
+    Its methods run on the scorer's event loop, so work that may be slow or may hang belongs in a
+    `Worker` process.
+    """
 
     async def score(self, group: Group, progress: Progress) -> Sequence[Verdict]:
-        """One verdict for each completion."""
+        """Returns one verdict for each completion."""
 
     async def check(self, problems: Sequence[Problem]) -> Mapping[int, str]:
-        """Why some rows cannot be scored, by index. InputError if the reward is at fault."""
+        """Returns the indices of the rows that cannot be scored, each with the reason.
+
+        Raises InputError if the reward cannot be used at all.
+        """
         return {}
 
     def close(self) -> None:
@@ -40,6 +52,8 @@ class Reward(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Weighted:
+    """A reward, with its name in the logs and its weight in the total."""
+
     name: str
     reward: Reward
     weight: float = 1.0

@@ -8,25 +8,28 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Self
+from typing import Literal, Self
 
 from pmetal.errors import InputError
+from pmetal.masking import mask_secrets
 from pmetal.records import Group, Problem, Score, ScoredGroup
+from pmetal.rewards.function import UserFunction
 from pmetal.rewards.math.accuracy import Accuracy
 from pmetal.rewards.reward import Progress, Verdict, Weighted
 from pmetal.threads import LoopThread
 
 logger = logging.getLogger(__name__)
 
-_MOST_WARNINGS = 3  # for each reward
+_MAX_WARNINGS = 3  # for each reward
 
 
 class Scorer:
-    """One thread with an event loop, from which each reward drives its own worker process."""
+    """Runs the rewards on an event loop in a background thread, and sums their weighted values."""
 
     def __init__(self, rewards: Sequence[Weighted]) -> None:
         self.rewards = tuple(rewards)
-        # The rewards that say how well the task was done. If the form is all there is, it counts.
+        # The task's rewards are all but the length and format terms. If the user chose only format
+        # rewards, then the format is the task.
         unpenalised = [r for r in rewards if r.name != "overlong"]
         content = [r for r in unpenalised if r.name not in ("format", "repetition")]
         self.task_rewards = content or unpenalised
@@ -44,12 +47,31 @@ class Scorer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def submit(self, group: Group, step: int, max_steps: int) -> Future[ScoredGroup]:
-        """Returns at once. Steps count from 1."""
-        return self._loop.start(self._score(group, Progress(step, max_steps)))
+    @property
+    def reward_input(self) -> Literal["strings", "messages"] | None:
+        """What users' functions receive, or None if there are none. It is valid after `check`."""
+        functions = [r.reward for r in self.rewards if isinstance(r.reward, UserFunction)]
+        if not functions:
+            return None
+        return "messages" if functions[0].as_messages else "strings"
+
+    def submit(
+        self, group: Group, step: int, max_steps: int, origins: Sequence[str] = ()
+    ) -> Future[ScoredGroup]:
+        """Starts scoring a group, and returns at once. Steps count from 1.
+
+        If the completions were read from separate rows, `origins` names those rows for failures.
+        """
+        origin = group.problem.origin or f"row {group.draw.index + 1}"
+        origins = origins or [origin] * len(group.completions)
+        return self._loop.start(self._score(group, Progress(step, max_steps), origins))
 
     def check(self, problems: Sequence[Problem], skip_bad_rows: bool = False) -> list[int]:
-        """Finds before training what would fail during it. Returns the rows to skip."""
+        """Checks the rewards against the rows, and returns the indices of the rows to skip.
+
+        Call it for the held-out rows too before anything is scored, since one conversation among
+        them means that users' functions receive messages for every row.
+        """
         faults: dict[int, str] = {}
         for weighted in self.rewards:
             faults |= self._loop.start(weighted.reward.check(problems)).result()
@@ -58,24 +80,26 @@ class Scorer:
             fault = f"{problems[first].origin or f'Row {first + 1}'}: {faults[first]}"
             if not skip_bad_rows:
                 raise InputError(
-                    f"{fault}. Mend it, choose another --response-column, or pass "
+                    f"{fault}. Fix it, choose another --response-column, or pass "
                     f"--skip-bad-rows to leave out such rows ({len(faults)} of {len(problems)})."
                 )
             logger.warning("Skipping %d rows that cannot be graded. First: %s.", len(faults), fault)
         return sorted(faults)
 
     def vote(self, extracted: Sequence[str | None]) -> int | None:
-        """The index of an answer in the largest class of equal ones; the earliest wins a tie."""
+        """Returns the index of the majority answer. In a tie, the earliest answer wins."""
         return self._loop.start(self._grader.vote(extracted)).result()
 
     def close(self) -> None:
-        """Cancels what is unfinished, and kills the workers."""
+        """Cancels unfinished scoring, and kills the worker processes."""
         self._loop.close()
 
-    async def _score(self, group: Group, progress: Progress) -> ScoredGroup:
+    async def _score(self, group: Group, progress: Progress, origins: Sequence[str]) -> ScoredGroup:
         started = time.perf_counter()
         terms = await asyncio.gather(*(r.reward.score(group, progress) for r in self.rewards))
-        scores = tuple(self._combine(group, verdicts) for verdicts in zip(*terms, strict=True))
+        scores = tuple(
+            self._combine(origin, rest) for origin, *rest in zip(origins, *terms, strict=True)
+        )
         for name, failure in {n: f for score in scores for n, f in score.failures.items()}.items():
             self._warn(name, failure)
 
@@ -83,14 +107,13 @@ class Scorer:
         for name, value in (pair for term in terms for v in term for pair in v.metrics):
             logged[name].append(value)
         metrics = {name: statistics.mean(values) for name, values in logged.items()}
-        # Time that groups share is counted once, so that a step's seconds can be summed.
+        # Groups are scored concurrently. Overlapping time counts once, so that the seconds add up.
         started, self._timed_until = max(started, self._timed_until), time.perf_counter()
         return ScoredGroup(group, scores, self._timed_until - started, metrics)
 
-    def _combine(self, group: Group, verdicts: Sequence[Verdict]) -> Score:
+    def _combine(self, origin: str, verdicts: Sequence[Verdict]) -> Score:
         pairs = list(zip(self.rewards, verdicts, strict=True))
-        origin = group.problem.origin or f"row {group.draw.index + 1}"
-        failures = {r.name: f"{origin}: {v.failure}" for r, v in pairs if v.failure}
+        failures = {r.name: f"{origin}: {mask_secrets(v.failure)}" for r, v in pairs if v.failure}
         total = sum(parts) if (parts := _weighted(pairs)) and not failures else None
         if total is not None and not math.isfinite(total):
             largest, _ = max(pairs, key=lambda pair: abs(pair[0].weight * (pair[1].value or 0)))
@@ -107,8 +130,8 @@ class Scorer:
 
     def _warn(self, name: str, failure: str) -> None:
         self._warnings[name] += 1
-        if self._warnings[name] <= _MOST_WARNINGS:
-            last = self._warnings[name] == _MOST_WARNINGS
+        if self._warnings[name] <= _MAX_WARNINGS:
+            last = self._warnings[name] == _MAX_WARNINGS
             more = " Its further failures are only counted." if last else ""
             logger.warning(
                 "Reward %s failed on %s. That completion is left out.%s", name, failure, more

@@ -1,4 +1,4 @@
-"""What a worker process runs, and the messages that it exchanges with `worker.py`."""
+"""The main loop of a worker process, and the messages that it exchanges with `worker.py`."""
 
 import asyncio
 import contextlib
@@ -17,9 +17,10 @@ from typing import Any, BinaryIO
 import cloudpickle
 
 from pmetal.errors import PmetalError
+from pmetal.masking import mask_secrets
 from pmetal.ops import descriptors
 
-START = 0  # the number of the message that says what to serve
+START = 0  # the number of the first message, which tells the worker which handler to load
 _LENGTH = struct.Struct("!Q")
 
 
@@ -44,26 +45,27 @@ def main(descriptor: int) -> None:
 
 
 def _serve(channel: socket.socket) -> None:
-    """Plain functions run on the main thread with no event loop, free to use alarms or a loop."""
+    """Answers requests. A synchronous handler runs on the main thread, outside any event loop.
+
+    It is therefore free to use signal alarms, or to run an event loop of its own.
+    """
     handler, stream = None, channel.makefile("rb")
     _, (entry, arguments) = _read(stream)
     with _reporting(channel.sendall, START):
         handler = pkgutil.resolve_name(entry)(*arguments)
     if handler is None:
         return
-    overlaps = inspect.iscoroutinefunction(handler)
-    channel.sendall(frame((START, overlaps, None)))
-    if overlaps:
-        asyncio.run(_serve_overlapping(channel, handler))
+    is_async = inspect.iscoroutinefunction(handler)
+    channel.sendall(frame((START, is_async, None)))
+    if is_async:
+        asyncio.run(_serve_async(channel, handler))
     while True:
         number, request = _read(stream)
         with _reporting(channel.sendall, number):
             channel.sendall(frame((number, handler(request), None)))
 
 
-async def _serve_overlapping(
-    channel: socket.socket, handler: Callable[[Any], Awaitable[Any]]
-) -> None:
+async def _serve_async(channel: socket.socket, handler: Callable[[Any], Awaitable[Any]]) -> None:
     reader, writer = await asyncio.open_connection(sock=channel)
 
     async def answer(number: int, request: Any) -> None:
@@ -78,7 +80,7 @@ async def _serve_overlapping(
 
 
 def _read(stream: BinaryIO) -> Any:
-    """Raises EOFError once the trainer has gone."""
+    """Reads one message. Raises EOFError once the trainer has exited."""
     stream.read(_LENGTH.size)  # a pickle marks its own end
     return pickle.load(stream)
 
@@ -87,16 +89,16 @@ def _read(stream: BinaryIO) -> Any:
 def _reporting(send: Callable[[bytes], None], number: int) -> Iterator[None]:
     try:
         yield
-    except BaseException as error:  # a user's sys.exit() too
+    except BaseException as error:  # including a user's call to sys.exit()
         send(frame((number, None, _describe(error))))
 
 
 def _describe(error: BaseException) -> str:
     if isinstance(error, PmetalError):
-        return str(error)
+        return mask_secrets(str(error))
     ours = (str(Path(__file__).parent), contextlib.__file__, "<frozen")
     frames = traceback.extract_tb(error.__traceback__)
     # The outermost frame that is not ours is the user's own line, above any library that it called.
     place = next((f for f in frames if not f.filename.startswith(ours)), None)
     where = f" ({Path(place.filename).name} line {place.lineno})" if place else ""
-    return f"{type(error).__name__}: {error!s:.300}{where}"
+    return f"{type(error).__name__}: {mask_secrets(str(error)):.300}{where}"

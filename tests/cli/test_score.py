@@ -72,3 +72,32 @@ def test_a_bad_row_is_named_or_skipped(score, bad):
 def test_the_table_shows_an_answer_as_text(score):
     result = score([{"answer": "4", "completion": "Answer: [/b]\x1b[2J or 5"}])
     assert r"[/b]\x1b[2J" in result.stdout
+
+
+@pytest.mark.parametrize("header", ["Completion", " COMPLETION"])
+def test_headers_may_be_spelt_in_any_case(score, header):
+    rows = [{"Answer": "4", header: "4", "Truncated": cut} for cut in (False, True)]
+    assert rewards(score(rows, "--json")) == [1, 0]
+
+
+def test_two_spellings_of_completion_are_refused(score):
+    assert "rename" in score([{"answer": "4", "Completion": "4", "COMPLETION": "5"}]).stderr
+
+
+def test_a_function_gets_the_prompt_as_written_and_a_failure_names_its_own_row(score, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def compiles(prompts, completions):\n"
+        "    return [bool(compile(p + c, '', 'exec')) for p, c in zip(prompts, completions)]\n"
+    )
+    stub = {"prompt": 'def twice(n):\n    """Doubles n."""\n'}
+    rows = [stub | {"completion": text} for text in ("    return 2 * n", "    pass", "    )")]
+    result = score(rows, "--reward", f"{tmp_path}/mine.py:compiles", "--json")
+    assert rewards(result) == [1, 1, None]
+    assert "rows.jsonl line 3: SyntaxError" in result.stderr
+
+
+def test_a_target_that_the_prompt_states_is_graded_only_on_request(score):
+    rows = [{"prompt": "Use 3, 5 and 8 once each to make 23.", "target": 23, "completion": "23"}]
+    result = score(rows)
+    assert result.exit_code == 2 and "--reward" in result.stderr
+    assert rewards(score(rows, "--reward", "accuracy", "--json")) == [1]

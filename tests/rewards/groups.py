@@ -1,4 +1,4 @@
-"""Groups to score, made from text."""
+"""Builds groups from text, and scores them."""
 
 from pmetal.config.sections import RewardSettings
 from pmetal.records import Completion, Group, Problem, Prompt, Turn

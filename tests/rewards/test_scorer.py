@@ -7,20 +7,24 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 
+from pmetal.config.sections import RewardSettings
 from pmetal.errors import InputError, RunError
 from pmetal.records import Problem, Score, ScoredGroup
 from pmetal.rewards import worker
+from pmetal.rewards.choice import choose_rewards
 from pmetal.rewards.failures import FailureStreak
+from pmetal.rewards.scorer import Scorer
 from tests.rewards.groups import ORIGIN, group, scorer_of, scores, totals
 
 
 def obedient():
-    """A closure, so that it travels by value. Each completion says what to do with it."""
+    """Returns a reward that does what each completion says. A closure is pickled by value."""
 
     def obey(completions, log_extra, log_metric, trainer_state, **rest):
         values = []
@@ -79,7 +83,99 @@ def test_a_conversation_is_given_as_messages(scorer):
     assert seen["completions"] == [[{"role": "assistant", "content": "1"}]]
 
 
-def test_none_is_no_failure(scorer):
+def echo():
+    def echo(prompts, completions, log_extra):
+        log_extra("seen", zip(prompts, completions, strict=True))
+        return [0] * len(completions)
+
+    return echo
+
+
+def test_text_prompts_give_strings_until_any_checked_row_is_a_conversation():
+    problem = Problem("Hi", system="Be brief.")
+    with_system = replace(group("1"), problem=problem)
+    with scorer_of(echo()) as scorer:
+        scorer.check([problem])
+        assert scorer.reward_input == "strings"
+        assert scores(scorer, with_system)[0].extra["seen"] == ["Hi", "1"]
+        scorer.check([Problem([{"role": "user", "content": "Held out"}])])
+        scorer.check([problem])
+        assert scorer.reward_input == "messages"
+        assert scores(scorer, with_system)[0].extra["seen"] == [
+            [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}],
+            [{"role": "assistant", "content": "1"}],
+        ]
+    with scorer_of("format") as scorer:
+        assert scorer.reward_input is None
+
+
+def test_a_task_app_gives_messages():
+    with Scorer(choose_rewards(RewardSettings(reward=[echo()]), has_gold=False, task=True)) as task:
+        assert task.reward_input == "messages"
+
+
+def test_a_function_that_expects_messages_is_told_of_the_flag_that_gives_them():
+    def length(completions):
+        return [len(turns[0]["content"]) for turns in completions]
+
+    with scorer_of(length) as scorer:
+        assert "--reward-messages" in scores(scorer, group("abc"))[0].failures["length"]
+    with scorer_of(length, reward_messages=True) as scorer:
+        assert totals(scorer, group("abc")) == [3]
+
+
+def test_format_rewards_alone_have_to_be_named():
+    with pytest.raises(InputError, match=r"--response-column.*--reward format"):
+        choose_rewards(RewardSettings(), has_gold=False, reasoning=True)
+    assert choose_rewards(RewardSettings(reward=["format"]), has_gold=False, reasoning=True)
+
+
+def test_the_task_total_leaves_out_length_and_format_terms():
+    rewards = choose_rewards(RewardSettings(), has_gold=True, reasoning=True, overlong=(10, 0.5))
+    with Scorer(rewards) as scorer:
+        short, long = scores(scorer, group("5", "I am sure that it is 5", gold="4"))
+    assert short.total > long.total and short.task_total == long.task_total == 0
+
+
+def test_secrets_are_masked_before_a_message_is_truncated(monkeypatch, capfd):
+    key = "sk-0123456789abcdef"
+    monkeypatch.setenv("JUDGE_API_KEY", key)
+
+    def judge(completions, log_extra):
+        print(f"calling with {key}")
+        if completions == ["raise"]:
+            raise RuntimeError("." * 293 + key)
+        log_extra("request", [{"key": key}])
+        return ["." * 52 + key]
+
+    with scorer_of(judge) as scorer:
+        found = [scores(scorer, group(text))[0] for text in ("raise", "return")]
+    assert all(".***" in score.failures["judge"] for score in found)
+    assert found[1].extra == {"request": {"key": "***"}}
+    assert "sk-" not in f"{found}{capfd.readouterr()}"
+
+
+def test_a_killed_worker_costs_no_score(tmp_path):
+    def killed_once(completions):
+        if not (mark := tmp_path / completions[0]).exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return [1] * len(completions)
+
+    with scorer_of(killed_once) as scorer:
+        assert totals(scorer, group("a")) + totals(scorer, group("b", "c")) == [1, 1, 1]
+
+
+def test_a_group_that_times_out_keeps_the_scores_that_its_completions_get_alone():
+    def slow_on_many(completions):
+        time.sleep(60 * (len(completions) > 1))
+        return [float(completions[0])]
+
+    with scorer_of(slow_on_many, reward_timeout=0.5) as scorer:
+        assert totals(scorer, group("1", "2")) == [1, 2]
+
+
+def test_none_is_not_a_failure(scorer):
     found = scores(scorer, group("1", "none"))
     assert [(score.total, score.failures) for score in found] == [(1, {}), (None, {})]
 
@@ -197,7 +293,7 @@ def test_the_check_refuses_a_function_that_cannot_run(tmp_path, source, message)
         scorer.check([Problem("q", columns={"answer": 1})])
 
 
-def test_a_closure_that_cannot_travel_is_refused():
+def test_a_closure_that_cannot_be_pickled_is_refused():
     lock = threading.Lock()
     with pytest.raises(InputError, match=r"file\.py:function"):
         scorer_of(lambda completions: [lock.locked()])
@@ -225,7 +321,7 @@ def test_more_time_is_advised_only_where_a_flag_gives_it(name, flags):
     assert [word for word in str(error.value).split() if word.endswith("-timeout")] == flags
 
 
-# No main guard. The reward starts a process of its own, and then hangs while it holds the GIL.
+# The script has no main guard. Its reward starts a process, and then hangs holding the GIL.
 SCRIPT = """
 import json, os, re, signal, subprocess, sys
 from tests.rewards.groups import group, scorer_of, totals
@@ -269,11 +365,40 @@ def test_a_plain_script_leaves_no_process_behind(tmp_path, ending):
             script.send_signal(signal.SIGKILL)
         rest, _ = script.communicate("\n", timeout=20)  # the pipes close when all have gone
     assert rest == ""
-    assert len(descendants) == 3  # the worker, its warden and its child
+    assert len(descendants) == 3  # the worker, its watchdog and its child
     deadline = time.monotonic() + 5
     while any(map(_alive, descendants)):
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+# The reward suspends the trainer for longer than the time-out, as a sleeping laptop does.
+SUSPENDED = """
+import os, signal, subprocess, time
+from tests.rewards.groups import group, scorer_of, totals
+
+def reward(completions):
+    if completions == ["suspend"]:
+        os.kill(os.getppid(), signal.SIGSTOP)
+        time.sleep(1.2)
+        os.kill(os.getppid(), signal.SIGCONT)
+        time.sleep(0.1)
+    print("from Python")
+    subprocess.run(["echo", "from a child"], check=True)
+    return [1]
+
+with scorer_of(reward, reward_timeout=1) as scorer:
+    print(totals(scorer, group("print")) + totals(scorer, group("suspend")))
+"""
+
+
+def test_neither_a_closed_stderr_nor_a_suspension_fails_a_reward():
+    reader, closed = os.pipe()
+    os.close(reader)
+    script, root = [sys.executable, "-c", SUSPENDED], Path(__file__).parents[2]
+    result = subprocess.run(script, cwd=root, stdout=subprocess.PIPE, stderr=closed, check=False)
+    os.close(closed)
+    assert (result.returncode, result.stdout) == (0, b"[1.0, 1.0]\n")
 
 
 def _alive(process):
