@@ -1,4 +1,4 @@
-"""`pmetal report`: curves and samples, in the terminal or as one page."""
+"""`pmetal report`: shows runs' curves and completions, in the terminal or as an HTML page."""
 
 import logging
 from dataclasses import asdict
@@ -15,13 +15,13 @@ _PATH = click.Path(path_type=Path)
 
 @click.command()
 @click.argument("paths", metavar="RUN...", nargs=-1, required=True, type=_PATH)
-@click.option("--html", metavar="FILE", type=_PATH, help="Write one self-contained page.")
+@click.option("--html", metavar="FILE", type=_PATH, help="Write a self-contained HTML page.")
 @click.option("--step", metavar="N", type=click.IntRange(min=1), help="Show this step's groups.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def report(paths: tuple[Path, ...], html: Path | None, step: int | None, as_json: bool) -> None:
     """Show the curves and samples of runs, whether finished, in progress or killed.
 
-    RUN is a run's folder, or a metrics file. Several are overlaid.
+    RUN is a run's folder, or a metrics file. Several runs are drawn on the same charts.
     """
     from pmetal.reporting.history import read_runs
     from pmetal.reporting.page import write_page

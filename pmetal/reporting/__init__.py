@@ -1,1 +1,1 @@
-"""What a run tells its user: logs, the live display, reports and trackers."""
+"""Reports on a run: its logs, the live display, `pmetal report` and experiment trackers."""

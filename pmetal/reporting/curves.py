@@ -1,4 +1,4 @@
-"""Which curves a report draws, and how a long one is shortened."""
+"""Chooses the charts that a report draws, and downsamples long curves."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,36 +25,36 @@ SECTIONS = {
         Chart("eval/reward", "Held-out reward", in_terminal=True),
         Chart("rewards/*/mean", "Reward: *", "before its weight", in_terminal=True),
         Chart("rewards/*/failures", "Failures of *", "errors and time-outs"),
-        Chart("frac_reward_zero_std", "Tied groups", "they teach nothing", is_share=True),
-        Chart("dynamic_sampling/rounds", "Sampling rounds", "to replace tied groups"),
+        Chart("frac_reward_zero_std", "Zero-variance groups", "all advantages 0", is_share=True),
+        Chart("dynamic_sampling/rounds", "Sampling rounds", "of dynamic sampling"),
         Chart("completions/mean_length", "Length", "mean tokens", in_terminal=True),
         Chart("completions/clipped_ratio", "Truncated", "at the token limit", is_share=True),
     ],
     "Policy": [
-        Chart("entropy", "Entropy", "nats a token", in_terminal=True),
+        Chart("entropy", "Entropy", "nats per token", in_terminal=True),
         Chart("kl", "KL", "from the starting policy", in_terminal=True),
         Chart("grad_norm", "Gradient norm", "before clipping"),
         Chart("loss", "Loss"),
         Chart("clip_ratio/region_mean", "Clipped tokens", is_share=True),
-        Chart("sampling/logp_diff_mean", "Sampler against trainer", "nats a token"),
+        Chart("sampling/logp_diff_mean", "Sampler against trainer", "nats per token"),
         Chart("update/skipped", "Skipped updates", "not finite"),
         Chart("learning_rate", "Learning rate"),
     ],
     "Cost": [
         Chart("time/step_s", "Step time", "seconds"),
-        Chart("rollout/tokens_per_s", "Sampling speed", "tokens a second"),
-        Chart("train/tokens_per_s", "Training speed", "tokens a second"),
+        Chart("rollout/tokens_per_s", "Sampling speed", "tokens per second"),
+        Chart("train/tokens_per_s", "Training speed", "tokens per second"),
         Chart("speculative/acceptance_rate", "Drafts accepted", is_share=True),
         Chart("memory/peak_gb", "Peak memory", "GB"),
     ],
 }
-_SUPERVISED_LOSS = Chart("loss", "Loss", "nats a token", in_terminal=True)
-_DULL_AT_ZERO = ("rewards/*/failures", "update/skipped", "clip_ratio/region_mean", "kl")
+_SUPERVISED_LOSS = Chart("loss", "Loss", "nats per token", in_terminal=True)
+_HIDDEN_IF_ZERO = ("rewards/*/failures", "update/skipped", "clip_ratio/region_mean", "kl")
 
 
 @dataclass(frozen=True)
 class Curve:
-    """Each point stands for a stretch of steps. Its extremes keep a spike in sight."""
+    """A downsampled series. Each point keeps the extremes of its steps, so that spikes show."""
 
     steps: list[float]
     mean: list[float]
@@ -63,16 +63,16 @@ class Curve:
 
 
 def charts_for(runs: Sequence[RunHistory]) -> dict[str, list[Chart]]:
-    """By section, the charts on which some run has something to show."""
+    """Returns, for each section, the charts for which at least one run has data."""
     keys = list(dict.fromkeys(key for run in runs for key in run.series))
     sections = dict(SECTIONS)
-    if all(run.lead == "loss" for run in runs):
+    if all(run.main_metric == "loss" for run in runs):
         sections["Learning"] = [_SUPERVISED_LOSS, *sections["Learning"]]
         sections["Policy"] = [chart for chart in sections["Policy"] if chart.key != "loss"]
 
     def expand(chart: Chart) -> list[Chart]:
         found = [key for key in keys if fnmatchcase(key, chart.key)]
-        if chart.key in _DULL_AT_ZERO:
+        if chart.key in _HIDDEN_IF_ZERO:
             found = [
                 k for k in found if any(r.series[k].values.any() for r in runs if k in r.series)
             ]

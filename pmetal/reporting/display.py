@@ -1,11 +1,9 @@
-"""A run's progress on stderr: a live panel in a terminal, and one plain line a step elsewhere."""
+"""Shows a run's progress on stderr: a live panel in a terminal, and a line per step elsewhere."""
 
-import os
 import sys
 import time
-from contextlib import suppress
-from statistics import fmean
-from typing import Any, TextIO, cast
+from statistics import mean
+from typing import TextIO, cast
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -17,9 +15,10 @@ from rich.text import Text
 from pmetal.records import Metrics
 from pmetal.reporting.facts import RunFacts
 from pmetal.reporting.pace import Pace
+from pmetal.reporting.stream import SafeStream
 from pmetal.reporting.text import duration, figure, inert, sparkline
 
-# Metric, label, format. Whichever a step has are shown, in this order.
+# Each entry is a metric, its label and its format. Those that a step has are shown in this order.
 _DETAILS = [
     ("completions/mean_length", "length", "{:.0f}"),
     ("completions/clipped_ratio", "truncated", "{:.0%}"),
@@ -42,13 +41,13 @@ _EVALUATION = [
 
 
 class PlainDisplay:
-    """One line a step."""
+    """Prints one line for each step."""
 
     def __init__(self, run: RunFacts) -> None:
         self.activity = "starting"
         self._run = run
-        self._lead = "loss" if run.method == "sft" else "reward"
-        self._stream = _Unbreakable(sys.stderr)
+        self._main_metric = "loss" if run.method == "sft" else "reward"
+        self._stream = SafeStream(sys.stderr)
         self._step = run.resumed_step
         self._pace = Pace(run)
 
@@ -56,7 +55,7 @@ class PlainDisplay:
         self._advance(metrics)
         parts = [
             f"step {self._step}/{self._run.total_steps}",
-            f"{self._lead} {figure(metrics.get(self._lead))}",
+            f"{self._main_metric} {figure(metrics.get(self._main_metric))}",
             *_terms(metrics),
             *_described(metrics, _DETAILS + _COSTS),
             self._time_left(),
@@ -84,7 +83,7 @@ class PlainDisplay:
 
 
 class LiveDisplay(PlainDisplay):
-    """A panel that stays below whatever else is printed."""
+    """Keeps a panel up to date below whatever else is printed."""
 
     def __init__(self, run: RunFacts) -> None:
         super().__init__(run)
@@ -103,7 +102,7 @@ class LiveDisplay(PlainDisplay):
     def step(self, metrics: Metrics) -> None:
         self._advance(metrics)
         self._latest = metrics
-        if (value := metrics.get(self._lead)) is not None:
+        if (value := metrics.get(self._main_metric)) is not None:
             self._trend.append(value)
 
     def eval(self, step: int, metrics: Metrics) -> None:
@@ -134,11 +133,11 @@ class LiveDisplay(PlainDisplay):
         if trend := self._trend[:]:
             third = max(1, min(20, len(trend) // 3))
             rows.add_row(
-                self._lead,
+                self._main_metric,
                 Text.assemble(
-                    (figure(metrics.get(self._lead)), "bold"),
+                    (figure(metrics.get(self._main_metric)), "bold"),
                     (f"  {sparkline(trend, 32)}  ", "cyan"),
-                    (f"{figure(fmean(trend[:third]))} → {figure(fmean(trend[-third:]))}", "dim"),
+                    (f"{figure(mean(trend[:third]))} → {figure(mean(trend[-third:]))}", "dim"),
                 ),
             )
         for label, text in [
@@ -162,43 +161,12 @@ class LiveDisplay(PlainDisplay):
 
 
 def open_display(run: RunFacts) -> PlainDisplay:
-    stream = _Unbreakable(sys.stderr)
+    stream = SafeStream(sys.stderr)
     is_live = stream.isatty() and _console(stream).is_interactive
     return LiveDisplay(run) if is_live else PlainDisplay(run)
 
 
-class _Unbreakable:
-    """A stream that outlives its terminal or pipe."""
-
-    def __init__(self, stream: TextIO | None) -> None:
-        self._stream = stream
-        self.encoding = getattr(stream, "encoding", None) or "utf-8"
-
-    def write(self, text: str) -> int:
-        self._call("write", text)
-        return len(text)
-
-    def flush(self) -> None:
-        self._call("flush")
-
-    def isatty(self) -> bool:
-        return bool(self._call("isatty"))
-
-    def _call(self, method: str, *arguments: str) -> Any:
-        if self._stream is None:
-            return None
-        try:
-            return getattr(self._stream, method)(*arguments)
-        except (ValueError, BlockingIOError):  # closed by the program, or full for the moment
-            return None
-        except OSError:
-            # Others write here too, and Python exits with 120 if its own last flush fails.
-            with suppress(OSError, ValueError), open(os.devnull, "wb") as null:  # noqa: PTH123
-                os.dup2(null.fileno(), self._stream.fileno())
-            return None
-
-
-def _console(stream: _Unbreakable) -> Console:
+def _console(stream: SafeStream) -> Console:
     file = cast(TextIO, stream)
     return Console(file=file, markup=False, emoji=False, highlight=False, force_jupyter=False)
 
@@ -209,7 +177,7 @@ def _described(metrics: Metrics, table: list[tuple[str, str, str]]) -> list[str]
 
 
 def _terms(metrics: Metrics) -> list[str]:
-    """The reward's parts, unless it has only one."""
+    """Formats the mean of each reward, unless there is only one reward."""
     terms = [
         f"{key.removeprefix('rewards/').removesuffix('/mean')} {figure(value)}"
         for key, value in metrics.items()

@@ -1,4 +1,4 @@
-"""What the reporters know of a run before its first step."""
+"""The description of a run that reporters receive before its first step."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Why a run is not learning: each check gives a cause and the flag that helps, or None."""
+"""Warns when a run is not learning. Each warning names the likely cause and a flag that helps."""
 
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
@@ -6,50 +6,50 @@ from typing import Any
 
 from pmetal.records import Metrics, ScoredGroup
 
-SHORT = 3  # steps that show a fault which is there in every one of them
-LONG = 10  # steps that show a tendency
-HARMFUL_GAP = 0.1  # nats a token: the importance weights are then off by a tenth on average
-_IDENTICAL = "identical groups"  # their share, which only the completions can tell
+SHORT = 3  # steps to look back over, for a fault that shows in every step
+LONG = 10  # steps to look back over, for a trend
+HARMFUL_GAP = 0.1  # nats per token, at which the importance weights are off by 10% on average
+_IDENTICAL = "completions/identical"  # the share of groups of identical completions; not logged
 
 
 class Health:
-    """Gives each warning once."""
+    """Watches the metrics of recent steps, and gives each warning at most once."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._config = config
         self._first: list[Metrics] = []
         self._recent: list[Metrics] = []
-        self._format_was_paid = False
+        self._format_was_earned = False
         self._checks: list[Callable[[], str | None]] = [
-            self._no_spread,
             self._truncation,
+            self._no_spread,
             self._identical_samples,
             self._sampler_gap,
             self._entropy_collapse,
-            self._format_never_paid,
+            self._format_never_earned,
         ]
 
     def observe(self, metrics: Metrics, groups: Sequence[ScoredGroup] = ()) -> list[str]:
-        """Takes a step, and returns the warnings that are new."""
+        """Records a step, and returns any new warnings."""
         if groups:
             same = [len({c.text for c in scored.group.completions}) == 1 for scored in groups]
             metrics = {**metrics, _IDENTICAL: fmean(same)}
         if len(self._first) < SHORT:
             self._first.append(metrics)
         self._recent = [*self._recent[1 - LONG :], metrics]
-        self._format_was_paid |= bool(metrics.get("rewards/format/mean"))
+        self._format_was_earned |= bool(metrics.get("rewards/format/mean"))
         warnings = {check: text for check in self._checks if (text := check())}
         self._checks = [check for check in self._checks if check not in warnings]
         return list(warnings.values())
 
     def _mean(self, key: str, steps: int) -> float | None:
-        """Over the latest steps, if every one of them has the metric."""
+        """Returns the metric's mean over the latest steps, or None if any of them lacks it."""
         values = [v for metrics in self._recent[-steps:] if (v := metrics.get(key)) is not None]
         return fmean(values) if len(values) == steps else None
 
     def _no_spread(self) -> str | None:
         if (self._mean("dynamic_sampling/kept_groups", SHORT) or 0) >= 1:
-            return None  # the share of ties counts the groups that DAPO has replaced
+            return None  # frac_reward_zero_std includes groups that dynamic sampling replaced
         if self._mean("frac_reward_zero_std", SHORT) == 1:
             steps, which = SHORT, "every group"
         elif (self._mean("frac_reward_zero_std", LONG) or 0) >= 0.9:
@@ -57,7 +57,13 @@ class Health:
         else:
             return None
         accuracy = self._mean("rewards/accuracy/mean", steps)
-        if accuracy is None:
+        truncated = self._mean("completions/clipped_ratio", steps) or 0
+        if truncated >= 0.9 or (truncated > 0.5 and (accuracy or 0) <= 0.1):
+            cause = (
+                f"{truncated:.0%} of them were cut off at the length limit. "
+                "Raise --max-completion-length."
+            )
+        elif accuracy is None:
             cause = "The reward does not tell them apart: try --reward on them with `pmetal score`."
         elif accuracy >= 0.9:
             cause = "The answers are all right: the problems are too easy. Use a harder --dataset."
@@ -67,8 +73,6 @@ class Health:
                 "Each problem is always solved or never. Raise --num-generations or "
                 f"--temperature{'' if replaces else ', or let --dapo replace such groups'}."
             )
-        elif (self._mean("completions/clipped_ratio", steps) or 0) > 0.5:
-            cause = "The answers are all wrong, most being cut off. Raise --max-completion-length."
         else:
             cause = (
                 "The answers are all wrong. Compare `extracted` with `gold` in completions.jsonl; "
@@ -98,7 +102,7 @@ class Health:
         narrowing = ["--top-p"] * ((self._config.get("top_p") or 1) < 1)
         narrowing += ["--top-k"] * bool(self._config.get("top_k"))
         return (
-            f"For {SHORT} steps a group's samples have been identical, so none can be preferred. "
+            f"For {SHORT} steps each group's completions were identical, so all advantages are 0. "
             f"Raise {' or '.join(['--temperature', *narrowing])}."
         )
 
@@ -116,7 +120,7 @@ class Health:
             remedies.append("Only the trainer has dropout: lower --lora-dropout.")
         remedy = " ".join(remedies) or "Rounding is the likely cause: try --dtype float32."
         return (
-            f"The sampler's log-probs differ from the trainer's by {gap:.2f} nats a token, "
+            f"The sampler's log-probs differ from the trainer's by {gap:.2f} nats per token, "
             f"which biases the updates. {remedy}"
         )
 
@@ -128,16 +132,16 @@ class Health:
             return None
         clips = self._config.get("updates_per_step", 1) > 1
         return (
-            f"Entropy has collapsed from {fmean(first):.2f} to {now:.3f} nats a token: the policy "
-            "has stopped exploring. Lower --learning-rate, or raise "
+            f"Entropy has collapsed from {fmean(first):.2f} to {now:.3f} nats per token: the "
+            "policy has stopped exploring. Lower --learning-rate, or raise "
             f"{'--beta or --epsilon-high' if clips else '--beta'}."
         )
 
-    def _format_never_paid(self) -> str | None:
-        if self._format_was_paid or self._mean("rewards/format/mean", SHORT) is None:
+    def _format_never_earned(self) -> str | None:
+        if self._format_was_earned or self._mean("rewards/format/mean", SHORT) is None:
             return None
         remedy = (
-            "Warm-start with `pmetal train`, or raise --max-completion-length if they are cut."
+            "Warm-start with `pmetal train`, or raise --max-completion-length if they are cut off."
             if self._config.get("reasoning_rewards")
             else "Add --reasoning-rewards, which asks for one in the prompt."
         )

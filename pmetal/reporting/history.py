@@ -1,9 +1,9 @@
-"""A run's metrics, read back. The run may be in progress, or may have been killed mid-line."""
+"""Reads a run's metrics back. The run may be in progress, or may have been killed mid-line."""
 
 import logging
 import tomllib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from pmetal.errors import InputError
+from pmetal.masking import mask_secrets
 from pmetal.reporting.health import Health
 from pmetal.reporting.logs import COMPLETIONS, METRICS, Line, parse
 
-# They do not overlap. `time/reward_s` does: scoring can run beside them.
+# These phases do not overlap. `time/reward_s` is left out, since scoring can run during them.
 PHASES = {
     "time/rollout_s": "sampling",
     "time/reward_wait_s": "waiting for rewards",
@@ -31,7 +32,7 @@ class Series:
     values: np.ndarray
 
     def ends(self) -> tuple[float, float]:
-        """Means over the first and the last tenth, since one step is mostly noise."""
+        """Returns the means of the first and last tenths, since a single step is mostly noise."""
         count = min(max(len(self.values) // 10, 1), 50)
         return float(self.values[:count].mean()), float(self.values[-count:].mean())
 
@@ -51,8 +52,8 @@ class RunHistory:
         return self.path / COMPLETIONS
 
     @property
-    def lead(self) -> str:
-        """The metric that says whether it learns."""
+    def main_metric(self) -> str:
+        """The metric that shows whether the run is learning."""
         return "loss" if "reward" not in self.series and "loss" in self.series else "reward"
 
     @property
@@ -61,20 +62,22 @@ class RunHistory:
         planned = f" of {total:,}" if isinstance(total, int) and total != self.steps else ""
         return f"{self.steps:,}{planned} step{'s' * (bool(planned) or self.steps != 1)}"
 
-    @property
-    def description(self) -> str:
+    def description(self, shorten: Callable[[str], str] = str) -> str:
+        """Names the method, the model and the dataset, each passed through `shorten`."""
         known = (self.facts.get(key) for key in ("method", "model", "dataset"))
-        return " · ".join(fact[:200] for fact in known if isinstance(fact, str))
+        return " · ".join(
+            shorten(mask_secrets(fact))[:200] for fact in known if isinstance(fact, str)
+        )
 
     def seconds(self) -> dict[str, float]:
-        """Where the steps' time went."""
+        """Returns the total seconds spent in each phase of the steps."""
         total = {k: float(s.values.sum()) for k, s in self.series.items() if k.startswith("time/")}
         spent = {label: total.get(key, 0.0) for key, label in PHASES.items()}
         spent["other"] = total.get("time/step_s", 0.0) - sum(spent.values())
         return {label: seconds for label, seconds in spent.items() if seconds > 0}
 
     def summary(self) -> dict[str, Any]:
-        """What `pmetal report --json` prints of it."""
+        """Returns the run's entry in the output of `pmetal report --json`."""
         return {
             "name": self.name,
             "path": str(self.path),
@@ -97,7 +100,7 @@ class RunHistory:
 
 
 def read_runs(paths: Sequence[Path]) -> list[RunHistory]:
-    """Each path is a run's folder or a metrics file. Runs of one name are named by their paths."""
+    """Reads run folders or metrics files. Runs that share a name are named by their paths."""
     runs = [_read_run(path) for path in dict.fromkeys(paths)]
     names = [run.name for run in runs]
     return [replace(r, name=str(r.path)) if names.count(r.name) > 1 else r for r in runs]
@@ -115,7 +118,7 @@ def _read_run(path: Path) -> RunHistory:
             ending = "finished" if line.get("ok", True) else "stopped"
             status = ending if event == "end" else "unfinished"
         elif event in ("step", "eval") and type(step) is int and 0 <= step < 2**53:
-            # The bound leaves out NaN too, and keeps sums finite.
+            # The bound excludes NaN and keeps sums finite.
             values = {k: v for k, v in line.items() if type(v) in (int, float) and abs(v) < 1e100}
             del values["step"]
             for key, value in values.items():
@@ -152,5 +155,5 @@ def _lines(path: Path) -> list[Line]:
 def _settings(folder: Path) -> dict[str, Any]:
     try:
         return tomllib.loads((folder / "config.toml").read_text(encoding="utf-8"))
-    except (OSError, ValueError):  # they only make the warnings more exact
+    except (OSError, ValueError):  # the settings only make the warnings more specific
         return {}

@@ -1,4 +1,4 @@
-"""Writing a run's JSONL logs: strict JSON, flushed, and cut back to the checkpoint on a resume."""
+"""Writes a run's logs as strict JSONL, and truncates them to the checkpoint on a resume."""
 
 import itertools
 import json
@@ -14,6 +14,7 @@ from typing import Any
 from pmetal.config.sections import WatchSettings
 from pmetal.errors import InputError
 from pmetal.files import writing
+from pmetal.masking import mask_secrets
 from pmetal.objective.batch import Advantage
 from pmetal.records import ScoredGroup
 
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class JsonlLog:
-    """A file that lines are added to. It has no buffer, so a killed run loses none of them."""
+    """Appends lines to a file. Writes are unbuffered, so a killed run loses none of them."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -65,17 +66,18 @@ def check_metrics_path(settings: WatchSettings) -> None:
 
 
 def prepare_logs(folder: Path, settings: WatchSettings, step: int) -> list[Path]:
-    """Cuts the logs back to `step`, and returns the files that metrics go to.
+    """Truncates the logs after `step`, and returns the files to write metrics to.
 
-    The folder always has its own, so that it can be moved. `--log-metrics PATH` is a copy.
+    The run's folder always has a metrics file, so that the folder is complete if it is moved.
+    `--log-metrics PATH` receives a copy.
     """
     own, copy = folder / METRICS, settings.log_metrics
     check_metrics_path(settings)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         identity = _first_line(own) if step else None  # its timestamp tells runs apart
-        _cut(own, step)
-        _cut(folder / COMPLETIONS, step)
+        _truncate(own, step)
+        _truncate(folder / COMPLETIONS, step)
         own.touch()
     if not isinstance(copy, Path) or (copy.exists() and copy.samefile(own)):
         return [own]
@@ -112,24 +114,25 @@ def completion_lines(
                 "length": completion.length,
                 "failures": score.failures,
                 "extra": score.extra,
+                **({"transcript": completion.transcript} if completion.transcript else {}),
             }
 
 
 def plain(value: Any) -> Any:
-    """`value` in JSON's types, with None for NaN and the infinities."""
+    """Converts `value` to JSON's types, with secrets masked and None for NaN and infinities."""
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
-    if value is None or isinstance(value, str | int):
+    if value is None or isinstance(value, int):
         return value
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    return plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+    return plain(value.tolist()) if hasattr(value, "tolist") else mask_secrets(str(value))
 
 
 def parse(raw: bytes) -> Line | None:
-    """None for a line that is torn or damaged."""
+    """Parses one line of a log. Returns None if the line is incomplete or damaged."""
     try:
         line = json.loads(raw)
     except (ValueError, RecursionError):
@@ -144,8 +147,8 @@ def _encode(line: Line) -> bytes:
     return text.encode(errors="backslashreplace") + b"\n"  # a lone surrogate becomes its escape
 
 
-def _cut(path: Path, step: int) -> None:
-    """Drops all after the last whole line of `step`. It reads from the end: logs grow to GBs."""
+def _truncate(path: Path, step: int) -> None:
+    """Drops everything after the last whole line of `step`. Logs are large, so it reads back."""
     if not path.is_file() or not path.stat().st_size:
         return
     with path.open("r+b") as file:
@@ -172,4 +175,4 @@ def _set_aside(path: Path) -> None:
     names = (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in itertools.count(1))
     aside = next(name for name in names if not name.exists())
     path.rename(aside)
-    log.warning(f"{path} held another run's metrics. They are now in {aside}.")
+    log.warning(f"{path} held another run's metrics. They were moved to {aside}.")

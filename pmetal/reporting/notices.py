@@ -1,10 +1,12 @@
-"""Shows the package's notices and warnings on stderr."""
+"""Prints pmetal's log messages and warnings on stderr."""
 
 import contextlib
 import logging
 import sys
 from collections.abc import Iterator
 
+from pmetal.masking import mask_secrets
+from pmetal.reporting.stream import SafeStream
 from pmetal.reporting.text import inert
 
 
@@ -22,14 +24,11 @@ def shown_notices() -> Iterator[None]:
 
 
 def say(text: str) -> None:
-    """Messages quote users' files, so control characters are shown and not obeyed."""
-    print(inert(text), file=sys.stderr, flush=True)
+    """Prints a message on stderr, with secrets masked and control characters escaped."""
+    print(inert(mask_secrets(text)), file=SafeStream(sys.stderr), flush=True)
 
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "Warning: " if record.levelno >= logging.WARNING else ""
-        try:
-            say(label + record.getMessage())
-        except OSError:  # the terminal has gone, and the run still has to save
-            self.handleError(record)
+        say(label + record.getMessage())

@@ -1,4 +1,4 @@
-"""How long a run has left. Steps and evaluations are timed apart: they differ in length."""
+"""Estimates a run's remaining time. Steps and evaluations are timed separately."""
 
 import time
 from collections import deque
@@ -24,8 +24,9 @@ class Pace:
         self._evaluation_s, self._evaluated_step = self._lap(), step
 
     def seconds_left(self) -> float | None:
-        """None before the first step, and after the last."""
-        steps, recent = self._total - self._step, list(self._steps_s)  # the panel has a thread
+        """Returns the estimate, or None before the first step and after the last."""
+        # The times are copied, because the live panel calls this from its own thread.
+        steps, recent = self._total - self._step, list(self._steps_s)
         if steps <= 0 or not recent:
             return None
         first = max(self._step, self._evaluated_step + 1)

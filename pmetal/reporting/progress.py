@@ -1,4 +1,4 @@
-"""A count towards a total on stderr: a bar in a terminal, and a line for each tenth elsewhere."""
+"""Shows progress on stderr: a bar in a terminal, and a line for every 10% elsewhere."""
 
 import contextlib
 import logging
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def counting(label: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
-    """Gives the function to call with the number that have just been finished."""
+    """Yields a function to call with the number of items that have just finished."""
     console = Console(stderr=True, force_jupyter=False)
     if console.is_interactive:
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())

@@ -1,4 +1,4 @@
-"""The one object that a training loop tells of its progress."""
+"""The object through which the training loop reports its progress."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -26,9 +26,9 @@ log = logging.getLogger(__name__)
 
 
 class Reporter:
-    """Fans out to the logs, the display, the health warnings and the trackers.
+    """Passes each event to the logs, the display, the health checks and the trackers.
 
-    Entering it cuts the logs back to `run.resumed_step`.
+    Entering it truncates the logs after `run.resumed_step`.
     """
 
     def __init__(self, folder: Path, settings: WatchSettings, run: RunFacts) -> None:
@@ -43,7 +43,7 @@ class Reporter:
         with ExitStack() as stack:
             self._metrics = [stack.enter_context(closing(JsonlLog(path))) for path in paths]
             self._completions = stack.enter_context(closing(JsonlLog(self._folder / COMPLETIONS)))
-            # Before the display, since W&B may ask for a login.
+            # The trackers open before the display, since W&B may ask for a login.
             self._trackers = Trackers(self._folder, self._settings, self._run)
             stack.callback(lambda: self._trackers.close(self._ended_well))
             self._display = stack.enter_context(closing(open_display(self._run)))
@@ -64,10 +64,10 @@ class Reporter:
         groups: Sequence[ScoredGroup] = (),
         advantages: Sequence[Sequence[Advantage | None]] = (),
     ) -> None:
-        """`advantages` has a row for each group, with a value for each completion."""
+        """Reports a step. `advantages` holds, for each group, one value per completion."""
         values: Metrics = plain(metrics)
         values["step"] = step = int(values["step"] or 0)
-        # Completions first: a reader who sees the step's line can then count on them.
+        # Completions are written first, so that they exist for every step in the metrics file.
         self._completions.write(completion_lines(step, groups, advantages))
         self._write("step", values)
         self._display.step(values)
@@ -86,11 +86,11 @@ class Reporter:
         self._ended_well = bool(summary.get("ok", True))
 
     def activity(self, text: str) -> None:
-        """What is going on now, for the live display."""
+        """Tells the live display what the run is doing."""
         self._display.activity = text
 
     def sync(self) -> None:
-        """Puts the logs on the disk, so that they are never behind a checkpoint."""
+        """Flushes the logs to disk, so that they are never behind a checkpoint."""
         for file in (*self._metrics, self._completions):
             file.sync()
 

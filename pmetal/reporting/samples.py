@@ -1,10 +1,10 @@
-"""Groups of completions, read back. Steps are found by bisection: the file can hold gigabytes."""
+"""Reads a step's groups from completions.jsonl, by bisection, since the file can be gigabytes."""
 
 import json
 import os
 import sys
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BytesIO
@@ -12,6 +12,7 @@ from itertools import groupby
 from typing import Any, BinaryIO
 
 from pmetal.errors import InputError
+from pmetal.masking import mask_secrets
 from pmetal.reporting.history import RunHistory
 from pmetal.reporting.logs import Line, parse
 
@@ -27,9 +28,10 @@ class LoggedCompletion:
     length: float | None
     failures: dict[str, str]
     extra: dict[str, str]
+    transcript: str | None  # a task app's whole episode
 
     def reasons(self, gold: str | None) -> list[str]:
-        """Why it earned what it did."""
+        """Returns sentences that explain the completion's reward."""
         reasons = []
         if (accuracy := self.terms.get("accuracy")) is not None:
             if self.extracted is None:
@@ -58,8 +60,17 @@ class SampledGroup:
         return len({sample.reward for sample in self.samples} - {None}) > 1
 
 
-def groups_at(run: RunHistory, step: int, most_characters: int = sys.maxsize) -> list[SampledGroup]:
-    """A longer text loses its middle: the question and the answer are at the ends."""
+def groups_at(
+    run: RunHistory,
+    step: int,
+    max_characters: int = sys.maxsize,
+    redact: Callable[[str], str] = str,
+) -> list[SampledGroup]:
+    """Returns the groups that were logged at `step`.
+
+    A text longer than `max_characters` loses its middle, since the question and the answer are at
+    its ends. `redact` rewrites rewards' failures and extra columns.
+    """
     with _opened(run) as file:
         size = file.seek(0, os.SEEK_END)
 
@@ -75,9 +86,9 @@ def groups_at(run: RunHistory, step: int, most_characters: int = sys.maxsize) ->
     return [
         SampledGroup(
             step,
-            _clipped(group[0].get("prompt"), most_characters) or "",
+            _clipped(group[0].get("prompt"), max_characters) or "",
             _clipped(group[0].get("gold")),
-            [_sample(line, most_characters) for line in group],
+            [_sample(line, max_characters, redact) for line in group],
         )
         for group in groups
     ]
@@ -95,7 +106,7 @@ def _opened(run: RunHistory) -> Iterator[BinaryIO]:
 
 
 def _lines_from(file: BinaryIO, offset: int) -> Iterator[Line]:
-    """The sound lines that start at `offset` or later."""
+    """Yields the valid lines that start at `offset` or later."""
     file.seek(max(offset - 1, 0))
     if offset:
         file.readline()
@@ -104,31 +115,53 @@ def _lines_from(file: BinaryIO, offset: int) -> Iterator[Line]:
             yield line
 
 
-def _sample(line: Line, most_characters: int) -> LoggedCompletion:
+def _sample(line: Line, max_characters: int, redact: Callable[[str], str]) -> LoggedCompletion:
     def entries(key: str) -> list[tuple[str, Any]]:
         return list(value.items()) if isinstance(value := line.get(key), dict) else []
 
+    def notes(key: str) -> dict[str, str]:
+        return {name: _clipped(redact(_text(value))) or "" for name, value in entries(key)}
+
     return LoggedCompletion(
-        text=_clipped(line.get("completion"), most_characters) or "",
+        text=_clipped(line.get("completion"), max_characters) or "",
         reward=_number(line.get("reward")),
         advantage=_number(line.get("advantage")),
         terms={name: _number(value) for name, value in entries("rewards")},
         extracted=_clipped(line.get("extracted")),
         truncated=bool(line.get("truncated")),
         length=_number(line.get("length")),
-        failures={name: _clipped(value) or "" for name, value in entries("failures")},
-        extra={name: _clipped(value) or "" for name, value in entries("extra")},
+        failures=notes("failures"),
+        extra=notes("extra"),
+        transcript=_clipped(_transcript(line.get("transcript")), max_characters),
     )
 
 
+def _transcript(messages: Any) -> str | None:
+    """Formats an episode as one paragraph for each message, with any tool calls."""
+    if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
+        return None
+    paragraphs = []
+    for message in messages:
+        parts = [message.get(key) for key in ("reasoning_content", "content", "tool_calls")]
+        body = "\n".join(_text(part) for part in parts if part)
+        paragraphs.append(f"{message.get('role')}: {body}")
+    return "\n\n".join(paragraphs) or None
+
+
+def _text(value: Any) -> str:
+    if value is None:
+        return ""
+    return mask_secrets(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
 def _number(value: Any) -> float | None:
-    return value if type(value) in (int, float) and abs(value) < 1e100 else None
+    return value if type(value) in (int, float) and abs(value) <= sys.float_info.max else None
 
 
 def _clipped(value: Any, most: int = 300) -> str | None:
     if value is None:
         return None
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = _text(value)
     if len(text) <= most:
         return text
     return f"{text[: most // 2]} [… {len(text) - most:,} characters …] {text[-most // 2 :]}"

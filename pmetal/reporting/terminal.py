@@ -1,4 +1,4 @@
-"""The report in a terminal: a line of results a run, the main curves, and a group of samples."""
+"""Prints the report in a terminal: each run's results, the main curves and some completions."""
 
 import io
 import sys
@@ -40,7 +40,7 @@ def print_report(runs: Sequence[RunHistory], step: int | None = None) -> None:
         if step is not None:
             groups = groups_at(run, step)
         else:
-            latest = groups_at(run, run.steps, most_characters=500)
+            latest = groups_at(run, run.steps, max_characters=500)
             groups = sorted(latest, key=lambda group: not group.has_spread)[:1]
         for group in groups:
             console.print(Group("", *_group(run, group, in_full=step is not None)))
@@ -50,12 +50,12 @@ def _overview(run: RunHistory, colour: str) -> Iterator[RenderableType]:
     yield Text.assemble(
         (inert(run.name), f"bold {colour}"),
         f"  {run.progress}, {run.status}  ",
-        (inert(run.description), "dim"),
+        (inert(run.description()), "dim"),
     )
     rows = Table.grid(padding=(0, 2))
     rows.add_column(style="dim", no_wrap=True)
-    if series := run.series.get(run.lead):
-        rows.add_row(run.lead, " → ".join(map(figure, series.ends())))
+    if series := run.series.get(run.main_metric):
+        rows.add_row(run.main_metric, " → ".join(map(figure, series.ends())))
     for key in ("eval/accuracy", "eval/reward"):
         if series := run.series.get(key):
             first, last, best = series.values[0], series.values[-1], series.values.argmax()
@@ -84,7 +84,7 @@ def _plot(chart: Chart, runs: Sequence[RunHistory], width: int) -> Text:
     low = min(min(curve.low) for curve in curves.values())
     high = max(max(curve.high) for curve in curves.values())
 
-    # The canvas is the unit square, less its upper edges, which plotille leaves out.
+    # Points are scaled to just inside the unit square, since plotille omits its upper edges.
     def across(steps: list[float]) -> list[float]:
         return [0.999 * (step - first) / (last - first or 1) for step in steps]
 
@@ -133,4 +133,4 @@ def _group(run: RunHistory, group: SampledGroup, in_full: bool) -> Iterator[Rend
         )
         if reasons := sample.reasons(group.gold):
             yield Padding(Text(inert(" ".join(reasons)), colour), (0, 0, 0, 2), expand=False)
-        yield Padding(Text(inert(sample.text)), (0, 0, 0, 4), expand=False)
+        yield Padding(Text(inert(sample.transcript or sample.text)), (0, 0, 0, 4), expand=False)

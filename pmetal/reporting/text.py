@@ -1,4 +1,4 @@
-"""Numbers and users' text, as a terminal shows them."""
+"""Formats numbers and untrusted text for a terminal."""
 
 import re
 from collections.abc import Sequence
@@ -9,13 +9,15 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 
 def inert(text: object) -> str:
-    """Control characters are shown, and not obeyed."""
+    """Escapes control characters, so that the terminal shows them instead of acting on them."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def figure(value: float | None) -> str:
     if value is None:
         return "-"
+    if abs(value) >= 1e9:
+        return f"{value:.1e}"
     if abs(value) >= 100:
         return f"{value:,.0f}"
     if abs(value) >= 10:
@@ -31,11 +33,12 @@ def duration(seconds: float) -> str:
 
 
 def sparkline(values: Sequence[float], width: int) -> str:
-    """All of `values` in at most `width` bars, each the mean of its share."""
+    """Draws `values` as at most `width` bars, each showing the mean of consecutive values."""
     count = min(width, len(values))
     shares = [
         values[i * len(values) // count : (i + 1) * len(values) // count] for i in range(count)
     ]
-    means = [sum(share) / len(share) for share in shares]
+    # The means are scaled down, so that neither they nor their range can overflow.
+    means = [sum(value / 4 / len(share) for value in share) for share in shares]
     low, high = min(means, default=0), max(means, default=0)
     return "".join(_BARS[round((mean - low) / (high - low or 1) * 7)] for mean in means)

@@ -1,4 +1,4 @@
-"""Weights & Biases and TensorBoard. Once the run has started, their failures only warn."""
+"""Sends metrics to Weights & Biases and TensorBoard. A tracker that fails does not end the run."""
 
 import importlib.util
 import logging
@@ -30,7 +30,7 @@ class _Wandb:
     def __init__(self, folder: Path, run: RunFacts) -> None:
         import wandb
 
-        # W&B cannot take steps back, so a resumed run is a new member of its folder's group.
+        # W&B cannot delete logged steps, so a resume starts a new W&B run in the same group.
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "pmetal"),
             name=os.environ.get("WANDB_NAME", folder.resolve().name),
@@ -88,27 +88,27 @@ def check_trackers(settings: WatchSettings) -> None:
 
 
 class Trackers:
-    """All that were asked for. One that fails is dropped, with a warning."""
+    """Holds the trackers that `--report-to` names. One that fails is dropped, with a warning."""
 
     def __init__(self, folder: Path, settings: WatchSettings, run: RunFacts) -> None:
         self._open: dict[str, Tracker] = {}
         for name in dict.fromkeys(settings.report_to):
-            with self._forgiving(name):
+            with self._dropping_on_error(name):
                 self._open[name] = _KINDS[name](folder, run)
 
     def log(self, step: int, metrics: Metrics) -> None:
         values = {k: v for k, v in metrics.items() if k != "step" and isinstance(v, int | float)}
         for name, tracker in list(self._open.items()):
-            with self._forgiving(name):
+            with self._dropping_on_error(name):
                 tracker.log(step, values)
 
     def close(self, ok: bool) -> None:
         for name in list(self._open):
-            with self._forgiving(name):
+            with self._dropping_on_error(name):
                 self._open.pop(name).close(ok)
 
     @contextmanager
-    def _forgiving(self, name: str) -> Iterator[None]:
+    def _dropping_on_error(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:

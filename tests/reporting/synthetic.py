@@ -1,4 +1,4 @@
-"""Made-up steps of a run that learns addition."""
+"""Generates the steps of a synthetic run that learns addition."""
 
 import math
 import random
@@ -22,7 +22,7 @@ def scored_group(texts, rewards, number=0, prompt="What is 2 + 2?", gold="4"):
 
 
 def learning_step(step, steps, rng, pace=5.0):
-    """The arguments of `Reporter.step`: 4 groups of 8."""
+    """Returns the arguments of `Reporter.step`, with 4 groups of 8 completions."""
     skill = 0.9 - 0.8 * math.exp(-pace * step / steps)
     groups = [_attempts(4 * (step - 1) + index, skill, rng) for index in range(4)]
     totals = [[score.total for score in scored.scores] for scored in groups]

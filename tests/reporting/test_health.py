@@ -8,7 +8,7 @@ from pmetal.reporting.health import Health
 from pmetal.reporting.reporter import Reporter
 from tests.reporting.synthetic import learning_step, scored_group
 
-TIED = {"frac_reward_zero_std": 1.0}
+ZERO_VARIANCE = {"frac_reward_zero_std": 1.0}
 ACCURACY = "rewards/accuracy/mean"
 GAP = {"sampling/logp_diff_mean": 0.3}
 
@@ -21,12 +21,12 @@ def warnings_of(steps, config=None, groups=()):
 @pytest.mark.parametrize(
     ("metrics", "config", "said", "unsaid"),
     [
-        ({**TIED, ACCURACY: 0.0}, {}, "all wrong", "all right"),
-        ({**TIED, ACCURACY: 1.0}, {}, "all right", "all wrong"),
-        ({**TIED, ACCURACY: 0.5}, {}, "--num-generations", "all wrong"),
-        ({**TIED, ACCURACY: 0.5}, {"dynamic_sampling": True}, "--temperature", "--dapo"),
+        ({**ZERO_VARIANCE, ACCURACY: 0.0}, {}, "all wrong", "all right"),
+        ({**ZERO_VARIANCE, ACCURACY: 1.0}, {}, "all right", "all wrong"),
+        ({**ZERO_VARIANCE, ACCURACY: 0.5}, {}, "--num-generations", "all wrong"),
+        ({**ZERO_VARIANCE, ACCURACY: 0.5}, {"dynamic_sampling": True}, "--temperature", "--dapo"),
         ({"frac_reward_zero_std": 0.95, ACCURACY: 0.01}, {}, "nearly every", "all right"),
-        (TIED, {}, "--reward", "all wrong"),
+        (ZERO_VARIANCE, {}, "--reward", "all wrong"),
         ({"completions/clipped_ratio": 0.8}, {}, "--max-completion-length", "None"),
         (GAP, {"grpo_kv_bits": 2, "max_policy_age": 1}, "--grpo-kv-bits", "--max-policy-age"),
         (GAP, {"async_rewards": True, "max_policy_age": 3}, "--max-policy-age", "--grpo-kv-bits"),
@@ -41,10 +41,17 @@ def test_a_fault_is_named_once_with_its_flag(metrics, config, said, unsaid):
     assert unsaid not in warning
 
 
-def test_ties_that_dapo_replaces_are_no_fault():
-    mostly_tied = {"frac_reward_zero_std": 0.92, ACCURACY: 0.02}
-    assert not warnings_of([mostly_tied | {"dynamic_sampling/kept_groups": 3}] * 30)
-    assert warnings_of([mostly_tied | {"dynamic_sampling/kept_groups": 0}] * 30)
+def test_zero_variance_groups_that_dapo_replaces_get_no_warning():
+    mostly_equal = {"frac_reward_zero_std": 0.92, ACCURACY: 0.02}
+    assert not warnings_of([mostly_equal | {"dynamic_sampling/kept_groups": 3}] * 30)
+    assert warnings_of([mostly_equal | {"dynamic_sampling/kept_groups": 0}] * 30)
+
+
+@pytest.mark.parametrize("accuracy", [None, 0.0, 0.5, 1.0])
+def test_the_length_limit_is_named_first_when_nearly_all_completions_are_cut_off(accuracy):
+    metrics = {**ZERO_VARIANCE, ACCURACY: accuracy, "completions/clipped_ratio": 0.95}
+    first, second = warnings_of([metrics] * 3)
+    assert "truncated" in first and second.endswith("Raise --max-completion-length.")
 
 
 def test_identical_samples_name_what_narrows_the_sampler():
@@ -60,7 +67,7 @@ def test_entropy_has_to_fall_to_collapse():
     assert "--epsilon-high" in warnings_of(falling, {"updates_per_step": 4})[0]
 
 
-def test_a_format_reward_that_was_once_paid_is_no_fault():
+def test_a_format_reward_that_was_once_earned_gets_no_warning():
     assert not warnings_of([{"rewards/format/mean": value} for value in [0.1] + [0.0] * 20])
 
 
@@ -72,5 +79,5 @@ def test_a_run_that_learns_gets_no_warning():
 def test_the_reporter_logs_the_warnings(tmp_path, caplog):
     with Reporter(tmp_path, WatchSettings(), RunFacts("grpo", 5)) as reporter:
         for step in range(1, 6):
-            reporter.step({"step": step, "entropy": None, **TIED})
+            reporter.step({"step": step, "entropy": None, **ZERO_VARIANCE})
     assert caplog.text.count("No reward spread") == 1

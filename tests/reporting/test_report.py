@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from click.testing import CliRunner
 
 from pmetal.cli.main import main
 from pmetal.config.sections import WatchSettings
+from pmetal.records import Score
 from pmetal.reporting import page
 from pmetal.reporting.curves import downsample
 from pmetal.reporting.facts import RunFacts
@@ -82,7 +84,10 @@ def test_a_run_killed_at_any_byte_is_reported(run, tmp_path, share):
     assert "unfinished" in (result := report(killed)).stdout
     assert not result.stderr
     report(killed, run, "--html", tmp_path / "page.html")
-    assert [r["name"] for r in data_of(tmp_path / "page.html")["runs"]] == [str(killed), str(run)]
+    assert [r["name"] for r in data_of(tmp_path / "page.html")["runs"]] == [
+        "first (1)",
+        "first (2)",
+    ]
 
 
 def test_damaged_lines_and_values_are_skipped(tmp_path):
@@ -125,6 +130,38 @@ def test_users_text_stays_text(marked_up, tmp_path):
     report(marked_up, "--html", path := tmp_path / "page.html")
     assert "<img src=x" not in path.read_text()
     assert data_of(path)["runs"][0]["groups"][0]["samples"][0]["text"] == MARKUP
+
+
+def test_the_page_names_files_without_their_paths(tmp_path):
+    home = "/Users/Jo Doe/private work"
+    failure = f"{home}/rows.jsonl line 2: no '{home}/cache/a.db' at https://a.invalid/v1/x, 3 / 4"
+    score = Score(None, failures={"judge": failure}, extra={"files": [f"file://{home}/b.txt"]})
+    with Reporter(tmp_path, WatchSettings(), RunFacts("grpo", 1)) as reporter:
+        reporter.start({"model": f"{home}/models/tiny/", "dataset": "org/sums"})
+        reporter.step({"step": 1}, [replace(scored_group("a", [0]), scores=(score,))])
+    report(tmp_path, "--html", path := tmp_path / "page.html")
+    assert "Jo Doe" not in (text := path.read_text()) and str(tmp_path) not in text
+    assert "grpo · tiny · org/sums" in text
+    assert data_of(path)["runs"][0]["groups"][0]["samples"][0]["failures"] == {
+        "judge": "rows.jsonl line 2: no 'a.db' at https://a.invalid/v1/x, 3 / 4"
+    }
+
+
+def test_an_episodes_transcript_is_logged_and_shown_with_secrets_masked(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", "sk-0123456789")
+    scored = scored_group(["It is 4."], [1])
+    transcript = (
+        {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add"}}]},
+        {"role": "tool", "content": "4, by sk-0123456789"},
+    )
+    episode = replace(scored.group.completions[0], transcript=transcript)
+    with Reporter(tmp_path, WatchSettings(), RunFacts("grpo", 1)) as reporter:
+        group = replace(scored.group, completions=(episode,))
+        reporter.step({"step": 1}, [replace(scored, group=group)])
+    logged = json.loads((tmp_path / "completions.jsonl").read_text())["transcript"]
+    assert logged == [transcript[0], {"role": "tool", "content": "4, by ***"}]
+    shown = report(tmp_path).stdout
+    assert '"name": "add"' in shown and "tool: 4, by ***" in shown
 
 
 def test_downsampling_keeps_spikes():

@@ -186,6 +186,15 @@ def test_the_live_panel_shows_users_text_as_text(tmp_path, capsys, monkeypatch):
         assert text in shown
 
 
+def test_the_live_panel_shows_the_largest_rewards(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    with Reporter(tmp_path, WatchSettings(), RunFacts("grpo", 6)) as reporter:
+        for step, sign in enumerate([1, 1, 1, -1, -1, -1], 1):
+            reporter.step({"step": step, "reward": sign * sys.float_info.max})
+    assert "1.8e+308 → -1.8e+308" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("connect", [os.pipe, os.openpty])
 def test_a_closed_pipe_or_terminal_does_not_stop_the_run(tmp_path, monkeypatch, connect):
     theirs, ours = connect()

@@ -76,7 +76,7 @@ def test_the_wandb_client_records_the_metrics_offline(tmp_path, monkeypatch):
 
 
 def wandb_records(content):
-    """One block of a LevelDB log: a header of 7 bytes, then (CRC, length, kind, record)s."""
+    """Parses a LevelDB log block: a 7-byte header, then entries of (CRC, length, kind, record)."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     assert len(content) < 32768

@@ -1,4 +1,4 @@
-// Draws the curves. A click on one announces its step, for the browser of groups.
+// Draws the curves. A click on one sends a "step" event, and groups.js then shows that step.
 "use strict";
 
 const data = JSON.parse(document.getElementById("data").textContent);
@@ -7,7 +7,7 @@ const OPTIONS = { displayModeBar: false, responsive: true, showTips: false };
 
 const css = (name) => getComputedStyle(document.body).getPropertyValue(name).trim();
 const colour = (index) => css(`--colour-${index % 8}`);
-// Plotly reads tags in its labels, and %{...} in its templates.
+// Escapes a label, since Plotly interprets HTML tags and %{...} in it.
 const label = (text) => text.replace(/[&<>%]/g, (c) => `&#${c.charCodeAt(0)};`);
 
 function layout(xaxis, yaxis, more) {

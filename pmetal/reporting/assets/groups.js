@@ -1,10 +1,10 @@
-// The browser of groups. All that a model or a dataset wrote enters the page as a text node.
+// Lets the reader browse groups. Text from a model or a dataset is only ever added as a text node.
 "use strict";
 
 const FILTERS = {
   all: () => true,
   spread: (group) => group.spread,
-  tied: (group) => !group.spread,
+  equal: (group) => !group.spread,
   truncated: (group) => group.samples.some((sample) => sample.truncated),
   failed: (group) => group.samples.some((sample) => Object.keys(sample.failures).length),
 };
@@ -12,7 +12,9 @@ const FILTERS = {
 const byId = (id) => document.getElementById(id);
 const number = (value) => (value === null ? "none" : String(+value.toPrecision(3)));
 const tone = ({ advantage }) => (advantage > 0 ? "good" : advantage < 0 ? "bad" : "level");
-const ranked = (group) => group.samples.toSorted((a, b) => (b.reward ?? -1e100) - (a.reward ?? -1e100));
+const rank = (sample) => sample.reward ?? -Number.MAX_VALUE;
+const ranked = (group) => group.samples.toSorted((a, b) => rank(b) - rank(a));
+const shownText = (sample) => sample.transcript ?? sample.text;
 
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
@@ -21,7 +23,7 @@ function element(tag, className, ...children) {
   return made;
 }
 
-// The last turn of a rendered prompt, less the template's markers.
+// Returns the last turn of a rendered prompt, without the chat template's markers.
 function question(prompt) {
   const turns = prompt.split(/<\|[^<>]*\|>|<\/?think>|<\w+_of_\w+>/);
   const bare = turns.map((turn) => turn.replace(/^\s*(system|user|assistant|model)\b:?/i, "").trim());
@@ -44,19 +46,19 @@ function sampleCard(sample) {
     element("span", `tag ${tone(sample)}`, advantage),
     sample.length !== null && element("small", "", `${sample.length} tokens`),
   );
-  return element("article", "card sample", facts, element("pre", "", sample.text));
+  return element("article", "card sample", facts, element("pre", "", shownText(sample)));
 }
 
 function showGroup(group, button) {
   for (const other of byId("group-list").children) other.ariaPressed = other === button;
-  const lesson = group.spread
+  const effect = group.spread
     ? "Completions above the group's mean are made likelier, and those below less likely."
-    : "No completion earned more than another, so this group teaches nothing.";
+    : "No completion earned more than another, so every advantage in this group is 0.";
   const facts = element(
     "div",
     "facts",
     element("b", "", "Prompt"),
-    element("small", "reasons", lesson),
+    element("small", "reasons", effect),
     group.gold !== null && element("span", "tag", `gold ${group.gold}`),
   );
   const prompt = element("div", "card prompt", facts, element("pre", "", group.prompt));
@@ -89,7 +91,7 @@ function startBrowser() {
   function select() {
     const run = data.runs[byId("run").value];
     const needle = byId("search").value.toLowerCase();
-    const texts = (group) => [group.prompt, ...group.samples.map((sample) => sample.text)];
+    const texts = (group) => [group.prompt, ...group.samples.map(shownText)];
     groups = run.groups
       .filter(FILTERS[byId("filter").value])
       .filter((group) => texts(group).some((text) => text.toLowerCase().includes(needle)));
