@@ -1,4 +1,6 @@
-"""A task app of several turns: arithmetic too long to guess, and a calculator to do it with.
+"""An example multi-turn task app, in which the policy does long arithmetic with a calculator tool.
+
+Start it with:
 
 ENVIRONMENT_API_KEY=choose-a-key python examples/calculator_app.py
 """
@@ -44,7 +46,7 @@ async def play(seed, turns, ask):
 
 
 def calculate(function):
-    """A bad call is the policy's mistake, so it gets an answer and does not fail the episode."""
+    """Runs one tool call. A bad call gets an error text as its result, and the episode goes on."""
     if function["name"] != "calculator":
         return "Error: the only tool is calculator."
     try:

@@ -1,4 +1,6 @@
-"""A task app of one turn: two-digit addition.
+"""An example single-turn task app, in which the policy adds two numbers.
+
+Start it with:
 
 ENVIRONMENT_API_KEY=choose-a-key python examples/math_app.py
 """
@@ -18,20 +20,20 @@ random.Random(0).shuffle(PAIRS)  # so each of the first 8,100 seeds has a questi
 
 
 async def play(seed, turns, ask):
-    """One episode, and its reward. `ask` takes a chat request, and gives the policy's choice."""
+    """Plays one episode and returns its reward. `ask` sends a chat request to the policy."""
     a, b = PAIRS[seed % len(PAIRS)]
     choice = await ask(messages=[{"role": "user", "content": f"What is {a} + {b}?"}])
     return grade(choice, a + b)
 
 
 def grade(choice, answer):
-    """1 if the reply ended by itself, and its last number is the answer."""
+    """Returns 1 if the reply was not cut off and its last number is the answer, and otherwise 0."""
     numbers = re.findall(r"\d+", (choice["message"]["content"] or "").replace(",", ""))
     return float(choice["finish_reason"] == "stop" and numbers[-1:] == [str(answer)])
 
 
 def serve(play):
-    """The task-app contract, around any such `play`."""
+    """Serves the two routes of a task app, /health and /rollout, with `play` as the episode."""
     parser = argparse.ArgumentParser(description="A task app for `pmetal grpo --task-url`.")
     parser.add_argument("--port", type=int, default=8001)
     port = parser.parse_args().port
@@ -48,18 +50,18 @@ def serve(play):
         return web.json_response({"healthy": True})
 
     async def rollout(request):
-        order = await request.json()
-        url = order["policy"]["config"]["inference_url"] + "/v1/chat/completions"
+        body = await request.json()
+        url = body["policy"]["config"]["inference_url"] + "/v1/chat/completions"
 
-        async def ask(**body):
-            patient = aiohttp.ClientTimeout()  # the trainer may have many others to sample first
-            async with aiohttp.request("POST", url, json=body, timeout=patient) as response:
+        async def ask(**chat):
+            no_limit = aiohttp.ClientTimeout()  # the request may wait behind many others
+            async with aiohttp.request("POST", url, json=chat, timeout=no_limit) as response:
                 response.raise_for_status()
                 return (await response.json())["choices"][0]
 
-        reward = await play(order["env"]["seed"], len(order["ops"]) // 2, ask)
+        reward = await play(body["env"]["seed"], len(body["ops"]) // 2, ask)
         metrics = {"mean_return": reward, "episode_returns": [reward], "num_episodes": 1}
-        return web.json_response({"run_id": order["run_id"], "metrics": metrics})
+        return web.json_response({"run_id": body["run_id"], "metrics": metrics})
 
     app = web.Application(middlewares=[check_key])
     app.add_routes([web.get("/health", health), web.post("/rollout", rollout)])

@@ -1,4 +1,4 @@
-"""`pmetal serve`"""
+"""The command line of `pmetal serve`."""
 
 import contextlib
 import sys
@@ -19,7 +19,7 @@ def serve(settings: ServeSettings, as_json: bool) -> None:
     """
     require_http("pmetal serve")
     with contextlib.ExitStack() as stack:
-        with contextlib.redirect_stdout(sys.stderr):  # libraries print, and stdout is the result's
+        with contextlib.redirect_stdout(sys.stderr):  # keeps libraries' prints out of the result
             from pmetal.commands.serve import serving
 
             url, async_engine = stack.enter_context(serving(settings))

@@ -1,4 +1,4 @@
-"""Ranks that differ in what they train would add up gradients that mean nothing."""
+"""Checks that all ranks have the same inputs, without which their summed gradient is wrong."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,7 @@ from pmetal.records import Problem
 
 
 def check_same(world: World, own: Mapping[str, Any]) -> None:
+    """Raises InputError on every rank if any value in `own` differs from rank 0's."""
     first, *others = world.gather(own)
     for rank, other in enumerate(others, 1):
         for name in first | other:

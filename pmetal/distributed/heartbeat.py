@@ -1,12 +1,13 @@
-"""The connection between ranks, which tells a slow rank from a dead one.
+"""Runs collective operations between ranks, with a heartbeat that detects a dead rank.
 
-A collective blocks for ever on a rank that has frozen, and no signal interrupts it. So all of them
-run on one thread, which calls the roll every second while the main thread is at its work. An
-exchange takes place once the roll shows every rank ready. A roll call that does not return means
-that a rank is lost, and the main thread, which was never blocked, can still save the run.
+A collective blocks for ever if another rank has frozen, and no signal interrupts it. So all
+collectives run on a background thread. Every second that thread sends a heartbeat: an all-gather
+in which each rank says whether it is busy or is waiting for an exchange. The exchange runs once
+every rank is waiting. If a heartbeat does not return, a rank is lost, and the main thread, which
+is never blocked in a collective, can still save the run.
 
-Only NumPy arrays cross between the threads, and this one has a CPU stream of its own: MLX's lazy
-arrays and streams belong to the thread that made them.
+MLX's lazy arrays and streams belong to the thread that made them. So only NumPy arrays pass
+between the two threads, and the background thread has its own CPU stream.
 """
 
 import atexit
@@ -26,16 +27,18 @@ import numpy as np
 
 from pmetal.errors import RunError
 
-SILENCE_S = 60.0  # after which a rank is lost
+SILENCE_S = 60.0  # a rank counts as lost after this long without a heartbeat
 _BEAT_S = 1.0
-_CHUNK = 2**22  # numbers in one collective, so that even on a slow network none is long silent
+_CHUNK = 2**22  # elements per collective, so that each is brief even on a slow network
 
 
 class Kind(enum.IntEnum):
+    """What a rank is waiting to do, as it reports in each heartbeat."""
+
     BUSY = 0
     SUM = 1
     GATHER = 2
-    FAIL = 3  # its data is a message, which reaches the others whatever they asked for
+    FAIL = 3  # sends an error message to the other ranks, whatever they are waiting for
     LEAVE = 4
 
 
@@ -45,31 +48,35 @@ class RankLost(RunError):
 
 @dataclass
 class Exchange:
+    """One collective operation that the main thread has requested, and its result."""
+
     kind: Kind
     data: np.ndarray  # float32 for a sum, which is made in place; otherwise bytes
-    kinds: list[Kind] = field(default_factory=list)  # what each rank came for
-    parts: list[bytes] = field(default_factory=list)  # and what it brought
+    kinds: list[Kind] = field(default_factory=list)  # the kind that each rank requested
+    parts: list[bytes] = field(default_factory=list)  # the bytes that each rank sent
     done: threading.Event = field(default_factory=threading.Event)
 
 
 class Heartbeat:
+    """Owns the background thread that sends heartbeats and runs exchanges."""
+
     def __init__(self, group: mx.distributed.Group) -> None:
         self.rank, self.size, self._group = group.rank(), group.size(), group
         self._requests: queue.SimpleQueue[Exchange] = queue.SimpleQueue()
-        self._heard = time.monotonic()
+        self._last_beat = time.monotonic()
         self._loss: str | None = None
         self._thread = threading.Thread(target=self._serve, name="ranks", daemon=True)
         self._thread.start()
         atexit.register(self._leave)
 
     def loss(self) -> str | None:
-        """Why no exchange is possible any more, if that is so."""
-        if self._loss is None and time.monotonic() - self._heard > SILENCE_S:
+        """Returns why the connection to the other ranks is lost, or None if it is not."""
+        if self._loss is None and time.monotonic() - self._last_beat > SILENCE_S:
             self._loss = f"Another rank has been silent for {SILENCE_S:g} s."
         return self._loss
 
     def exchange(self, kind: Kind, data: np.ndarray) -> Exchange:
-        """Waits for the other ranks for as long as they answer the roll call."""
+        """Runs one exchange. It waits for the other ranks as long as their heartbeats arrive."""
         request = Exchange(kind, data)
         if not self.loss():
             self._requests.put(request)
@@ -124,15 +131,15 @@ class Heartbeat:
         if self._loss:
             raise RuntimeError(self._loss)
         mx.eval(collective)
-        self._heard = time.monotonic()
+        self._last_beat = time.monotonic()
         return np.array(collective)
 
     def _leave(self) -> None:
-        """Ranks exit together, since the launcher kills the rest as soon as one has failed."""
+        """Waits for all ranks before exiting, since the launcher kills the rest when one fails."""
         with contextlib.suppress(RankLost):
             self.exchange(Kind.LEAVE, np.empty(0, np.uint8))
         self._thread.join(2 * _BEAT_S)
-        if self._thread.is_alive():  # inside a collective, which MLX would wait for at exit
+        if self._thread.is_alive():  # it is stuck in a collective, which MLX waits for at exit
             with contextlib.suppress(OSError):
                 sys.stdout.flush()
             os._exit(RunError.exit_status)
@@ -140,7 +147,7 @@ class Heartbeat:
 
 @functools.cache
 def connect() -> Heartbeat | None:
-    """The process's one link. None unless it was launched beside other ranks."""
+    """Joins the other ranks, once per process. Returns None if this is the only rank."""
     if not os.environ.keys() & {"MLX_RANK", "OMPI_COMM_WORLD_RANK"}:
         return None
     try:

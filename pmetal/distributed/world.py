@@ -1,4 +1,4 @@
-"""The machines of one run. With one machine, every exchange returns what it was given."""
+"""The collective operations that training uses: sum, broadcast and gather."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -13,29 +13,33 @@ from pmetal.models.tensors import Tensors
 
 T = TypeVar("T")
 
-_BUCKET = 2**24  # numbers that are copied at once, which bounds the memory that a sum takes
+_BUCKET = 2**24  # elements copied at once, which limits the memory that a sum takes
 _ERRORS = {kind.exit_status: kind for kind in (InputError, RunError, Interrupted)}
 
 
 class World:
-    """All ranks make the same exchanges, in the same order."""
+    """The ranks of one run. All of them must call the same operations in the same order.
+
+    With a single rank, each operation returns its input.
+    """
 
     def __init__(self) -> None:
         self._heartbeat = connect()
         self.rank = self._heartbeat.rank if self._heartbeat else 0
         self.size = self._heartbeat.size if self._heartbeat else 1
-        self._parted: PmetalError | None = None  # why they are no longer in step
+        self._failure: PmetalError | None = None  # set once the ranks are out of step
 
     def owns(self, number: int) -> bool:
+        """Whether this rank handles the item of this number, when items go round-robin."""
         return number % self.size == self.rank
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
-        """This rank's contiguous part."""
+        """Returns this rank's contiguous slice of `items`."""
         start, end = (len(items) * rank // self.size for rank in (self.rank, self.rank + 1))
         return items[start:end]
 
     def sum(self, tensors: Tensors) -> Tensors:
-        """Of float32 tensors."""
+        """Sums float32 tensors over all ranks."""
         if self.size == 1:
             return tensors
         mx.eval(tensors)
@@ -49,14 +53,14 @@ class World:
         return {name: totals[name] for name in tensors}
 
     def broadcast(self, tensors: Tensors) -> Tensors:
-        """The first rank's, on every rank."""
+        """Returns rank 0's tensors on every rank."""
         shapes = self.gather({name: x.shape for name, x in tensors.items()})[0]
         if self.rank:
             tensors = {name: mx.zeros(shape) for name, shape in shapes.items()}
         return self.sum({name: x.astype(mx.float32) for name, x in tensors.items()})
 
     def gather(self, value: Any) -> list[Any]:
-        """Each rank's JSON value."""
+        """Returns every rank's value, in rank order. The value must be JSON-serialisable."""
         if self.size == 1:
             return [value]
         return [json.loads(part) for part in self._exchange(Kind.GATHER, _encode(value)).parts]
@@ -65,11 +69,11 @@ class World:
         return bool(self._heartbeat and self._heartbeat.loss())
 
     def fail(self, error: BaseException) -> BaseException:
-        """Has the others raise this at their next exchange. Returns what to report here.
+        """Makes the other ranks raise `error` at their next exchange. Returns the error to report.
 
-        If all ranks fail alike they are still in step, and can gather a last checkpoint.
+        If all ranks fail with the same error, they stay in step and can gather a last checkpoint.
         """
-        if self._heartbeat is None or self._parted:
+        if self._heartbeat is None or self._failure:
             return error
         text = str(error) if isinstance(error, PmetalError) else repr(error)
         report = _encode([getattr(error, "exit_status", RunError.exit_status), text])
@@ -78,20 +82,20 @@ class World:
         except RankLost as lost:
             return lost
         if set(exchange.kinds) != {Kind.FAIL} or len(set(exchange.parts)) > 1:
-            self._parted = _first_failure(exchange)
+            self._failure = _first_error(exchange)
         return error
 
     def _exchange(self, kind: Kind, data: np.ndarray) -> Exchange:
         assert self._heartbeat
-        if self._parted is None:
+        if self._failure is None:
             exchange = self._heartbeat.exchange(kind, data)
             if set(exchange.kinds) == {kind} and exchange.parts:
                 return exchange
-            self._parted = _first_failure(exchange)
-        raise self._parted
+            self._failure = _first_error(exchange)
+        raise self._failure
 
 
-def _first_failure(exchange: Exchange) -> PmetalError:
+def _first_error(exchange: Exchange) -> PmetalError:
     if Kind.FAIL in exchange.kinds:
         rank = exchange.kinds.index(Kind.FAIL)
         status, text = json.loads(exchange.parts[rank])

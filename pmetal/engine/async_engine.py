@@ -1,4 +1,4 @@
-"""Carries requests from the HTTP thread to the engine's, and sampled tokens back."""
+"""An asyncio interface to the engine, which itself runs on the main thread."""
 
 import asyncio
 import contextlib
@@ -17,19 +17,27 @@ _IDLE_S = 0.2
 class _RequestStream:
     request: Request
     eager: bool
-    deliver: Callable[[list[tuple[int, float]] | None], object]  # None follows the last tokens
+    deliver: Callable[[list[tuple[int, float]] | None], object]  # gets None at the end
     seq: Sequence | None = None
     delivered: int = 0
 
 
 class AsyncEngine:
+    """Passes requests from an event loop to the engine, and sampled tokens back.
+
+    Coroutines call `sample`, while the engine's thread keeps calling `work`.
+    """
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._streams: dict[Sequence, _RequestStream] = {}
 
     async def sample(self, request: Request, eager: bool) -> AsyncGenerator[tuple[int, float]]:
-        """Tokens and log-probs: as they come if `eager`, else at the end. Closing frees the seq."""
+        """Yields each sampled token with its log-prob. Closing the generator cancels the request.
+
+        If `eager`, tokens are yielded as they are sampled, and otherwise all at the end.
+        """
         arrivals: asyncio.Queue[list[tuple[int, float]] | None] = asyncio.Queue()
         loop = asyncio.get_running_loop()
         stream = _RequestStream(
@@ -44,11 +52,11 @@ class AsyncEngine:
             self._inbox.put(functools.partial(self._cancel, stream))
 
     def wake(self) -> None:
-        """From any thread: ends the wait of an idle `work`."""
+        """Makes an idle call of `work` return. Any thread may call this."""
         self._inbox.put(lambda: None)
 
     def work(self) -> None:
-        """On the engine's thread: one pass, or a short wait for something to do."""
+        """Takes in new requests and runs one engine step, or waits briefly if there are none."""
         with contextlib.suppress(queue.Empty):
             self._inbox.get(block=not self.engine.busy, timeout=_IDLE_S)()
             while True:
