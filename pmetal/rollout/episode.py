@@ -1,6 +1,10 @@
-"""One try at one seed, as the app's calls to the chat endpoint build it up."""
+"""A rollout of several turns, which an environment drives with chat requests.
+
+Neither this module nor anything that it imports needs HTTP.
+"""
 
 import asyncio
+import itertools
 import time
 
 from pmetal.config.sections import SamplingSettings
@@ -9,10 +13,12 @@ from pmetal.ops.noise import key_of
 from pmetal.records import Message, Prompt, Turn
 from pmetal.server.completer import Complete, Emit, Reply
 from pmetal.server.prompts import PromptRenderer
-from pmetal.server.schema import APIError, ChatRequest
+from pmetal.server.schema import APIError, ChatMessage, ChatRequest
 
 
 class Episode:
+    """Answers an environment's requests with the policy, and records the turns for training."""
+
     def __init__(
         self,
         settings: SamplingSettings,
@@ -22,45 +28,63 @@ class Episode:
         key: tuple[int, ...],
     ) -> None:
         self.turns: list[Turn] = []
-        self.opening: tuple[list[Message], Prompt] | None = None  # of the first turn
+        self.opening: tuple[list[Message], Prompt] | None = None  # the first turn's request
+        # It ends with the policy's last turn: what the environment does after that is never sent.
+        self.transcript: list[Message] = []
         self.truncated = False
-        self.api_error: APIError | None = None  # the latest of the app's calls that was refused
-        self.calls: set[asyncio.Task[object]] = set()  # under way
-        self._settings, self._renderer, self._complete_message, self._key = (
-            settings,
-            renderer,
-            complete,
-            key,
-        )
-        self._max_turns = max_turns
-        self._one_turn = asyncio.Lock()
-        self._heard = time.monotonic()
+        self.api_error: APIError | None = None  # why a request was last refused
+        self.calls: set[asyncio.Task[object]] = set()  # the requests in progress
+        self._settings, self._max_turns, self._key = settings, max_turns, key
+        self._renderer, self._complete = renderer, complete
+        self._last_request: list[Message] = []
+        self._turn_lock = asyncio.Lock()
+        self._last_reply_time = time.monotonic()
 
     @property
     def silence_s(self) -> float:
-        """How long the app has been keeping us waiting. Time spent sampling is not its fault."""
-        return 0.0 if self._one_turn.locked() else time.monotonic() - self._heard
+        """Seconds spent waiting for the environment's next request. It is 0 during a turn."""
+        return 0.0 if self._turn_lock.locked() else time.monotonic() - self._last_reply_time
 
     async def respond(self, body: ChatRequest, emit: Emit | None) -> Reply:
-        """The app's sampling settings are ignored: the loss assumes the trainer's."""
+        """Samples the next turn, with the trainer's sampling settings, which the loss assumes."""
         settings = self._settings
-        async with self._one_turn:
+        async with self._turn_lock:
             number = len(self.turns)
             if number >= self._max_turns:
-                message = f"The episode has had its {number} turns, which is --max-turns."
+                message = f"The episode has had {number} turns, the limit of --max-turns."
                 raise APIError(400, message, "too_many_turns")
             request = Request(
-                self._renderer.render(body, self.turns),
+                await asyncio.to_thread(self._renderer.render, body, self.turns),
                 key_of(*self._key, number),
                 settings.max_completion_length,
                 SamplingParams(settings.temperature, settings.top_k, settings.top_p),
                 cache_prefix=number + 1 < self._max_turns,
             )
             try:
-                reply = await self._complete_message(request, body, emit)
+                reply = await self._complete(request, body, emit)
             finally:
-                self._heard = time.monotonic()
+                self._last_reply_time = time.monotonic()
             self.turns.append(reply.turn)
-            self.opening = self.opening or (body.conversation, request.prompt)
+            messages = body.conversation
+            self.opening = self.opening or (messages, request.prompt)
+            self.transcript += self._new_messages(messages)
+            self.transcript.append(ChatMessage.model_validate(reply.message).for_template())
+            self._last_request = messages
             self.truncated |= reply.finish_reason == "length"
             return reply
+
+    def _new_messages(self, messages: list[Message]) -> list[Message]:
+        """Returns the messages of a request that the transcript does not have yet.
+
+        Most environments send the previous request, the policy's reply and then what is new. Some
+        drop or edit earlier messages, and some start each turn afresh.
+        """
+        if not self.transcript:
+            return messages
+        pairs = zip(self._last_request, messages, strict=False)
+        shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        rest = messages[shared:]
+        if shared == len(self._last_request):
+            return rest[1:] if rest and rest[0]["role"] == "assistant" else rest
+        repeats = [n for n, message in enumerate(rest, 1) if message == self.transcript[-1]]
+        return rest[max(repeats, default=0) :]

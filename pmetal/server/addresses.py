@@ -1,4 +1,4 @@
-"""Which addresses may be used, judged by how they are written. Nothing here opens a socket."""
+"""Checks host names and API keys as text. Nothing here resolves a name or opens a socket."""
 
 import ipaddress
 import os
@@ -16,6 +16,7 @@ def http_url(host: str, port: int) -> str:
 
 
 def read_key(variable: str, given: str | None = None) -> str | None:
+    """Returns the key from the command line, or else from the environment variable."""
     key = (given or os.environ.get(variable, "")).strip()
     if not (key.isascii() and key.isprintable()):
         where = "--api-key" if given else variable

@@ -1,5 +1,6 @@
-"""Samples one reply, and makes a message of its tokens."""
+"""Samples the reply to a chat request, and turns its tokens into content and tool calls."""
 
+import asyncio
 import contextlib
 import json
 from collections.abc import Awaitable, Callable
@@ -14,58 +15,76 @@ from pmetal.records import Message, Turn
 from pmetal.server.schema import ChatRequest
 from pmetal.server.streaming import StreamedText
 from pmetal.server.tool_calls import ParsedToolCall, ToolCallParser
+from pmetal.server.tool_formats import detect_format
 
 Emit = Callable[[str], Awaitable[None]]  # takes the next piece of a streamed reply's content
 
 
 @dataclass(frozen=True)
 class Reply:
-    turn: Turn  # up to the token that completed a stop string, if one ended it
+    """The assistant's reply, both as sampled tokens and as the fields of an OpenAI message."""
+
+    turn: Turn  # if a stop string ended the reply, this includes the token that completed it
     content: str
     tool_calls: list[Message]
     finish_reason: Literal["stop", "length", "tool_calls"]
+
+    @property
+    def message(self) -> Message:
+        """The assistant message that the client receives."""
+        if not self.tool_calls:
+            return {"role": "assistant", "content": self.content}
+        return {"role": "assistant", "content": self.content or None, "tool_calls": self.tool_calls}
 
 
 Complete = Callable[[Request, ChatRequest, Emit | None], Awaitable[Reply]]
 
 
 class MessageCompleter:
-    """Runs on the HTTP thread, so that the engine's has only tokens to deal with."""
+    """Decodes and parses replies on the event loop, so the engine's thread handles only tokens."""
 
     def __init__(self, chat: Chat, async_engine: AsyncEngine) -> None:
-        self._chat, self._relay = chat, async_engine
+        self._chat, self._engine, self._format = chat, async_engine, detect_format(chat)
 
     async def complete(self, request: Request, body: ChatRequest, emit: Emit | None) -> Reply:
-        reader = ToolCallParser(body.offered_tools, request.prompt.opens_thinking)
-        growing = StreamedText(self._chat.decode, body.stop or ())
+        """Samples a reply. If `emit` is given, it receives the content as that is generated."""
+        parser = ToolCallParser(body.offered_tools, request.prompt.opens_thinking, self._format)
+        streamed = StreamedText(self._chat.decode, body.stop or ())
         eager = bool(emit or body.stop)
         sampled: list[tuple[int, float]] = []
         sent = 0
-        async with contextlib.aclosing(self._relay.sample(request, eager)) as tokens:
+        async with contextlib.aclosing(self._engine.sample(request, eager)) as tokens:
             async for token, logprob in tokens:
                 sampled.append((token, logprob))
                 if eager:
-                    growing.add(token)
-                if growing.is_stopped:
+                    streamed.add(token)
+                if streamed.is_stopped:
                     break
-                if emit and (piece := reader.settled(growing.settled)[sent:]):
+                if emit and (piece := parser.settled(streamed.settled)[sent:]):
                     sent += len(piece)
                     await emit(piece)
 
         ids, logprobs = zip(*sampled, strict=True)
-        content, calls = reader.split(growing.finish() if eager else self._chat.decode(ids))
+        text = streamed.finish() if eager else self._chat.decode(ids)
+        has_ended = streamed.is_stopped or ids[-1] in self._chat.stop_ids
+        content, calls = await asyncio.to_thread(parser.split, text, not has_ended)
         if emit and content[sent:]:
             await emit(content[sent:])
-        has_ended = growing.is_stopped or ids[-1] in self._chat.stop_ids
+        key = key_of(request.key, request.prompt.ids, ids)
+        earlier = sum(len(message.tool_calls or ()) for message in body.messages)
         return Reply(
             Turn(request.prompt.ids, ids, logprobs),
             content,
-            [_as_message(call, key_of(request.key, "call", n)) for n, call in enumerate(calls)],
+            [self._tool_call(call, key, number) for number, call in enumerate(calls, earlier)],
             ("tool_calls" if calls else "stop") if has_ended else "length",
         )
 
+    def _tool_call(self, call: ParsedToolCall, key: int, number: int) -> Message:
+        """Returns the conversation's call of this number, in OpenAI's form.
 
-def _as_message(call: ParsedToolCall, key: int) -> Message:
-    """A template may show the id, so it is keyed like the noise. Mistral's wants nine letters."""
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": f"{key:016x}"[:9], "type": "function", "function": function}
+        A template may put the id in the next prompt, so a seeded run needs ids that repeat. The id
+        is a hash of the seed and the tokens, cut to the nine characters that Mistral requires.
+        """
+        call_id = self._format.call_id(call.name, number) or f"{key_of(key, number):016x}"[:9]
+        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+        return {"id": call_id, "type": "function", "function": function}

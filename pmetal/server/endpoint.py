@@ -1,4 +1,4 @@
-"""OpenAI's chat-completions protocol over HTTP, for `pmetal serve` and for episodes alike."""
+"""OpenAI's chat-completions protocol over HTTP, shared by `pmetal serve` and task apps."""
 
 import asyncio
 import contextlib
@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
 from pmetal.server.completer import Emit, Reply
@@ -21,37 +22,44 @@ _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate
 
 
 def application(max_prompt_tokens: int, *guards: Middleware) -> web.Application:
-    most_bytes = 2**20 + 64 * max_prompt_tokens
-    return web.Application(client_max_size=most_bytes, middlewares=[_as_errors, *guards])
+    """Creates an app with no routes, which limits a body's size and gives OpenAI-style errors."""
+    max_bytes = 2**20 + 64 * max_prompt_tokens
+    return web.Application(client_max_size=max_bytes, middlewares=[_as_errors, *guards])
 
 
 async def complete(request: web.Request, model: str, respond: Respond) -> web.StreamResponse:
-    try:
-        body = ChatRequest.parse(await asyncio.wait_for(request.read(), _UPLOAD_S))
-    except TimeoutError:
-        raise web.HTTPRequestTimeout from None
-    except web.RequestPayloadError:
-        raise APIError(
-            400, "The body is not encoded as its headers say.", "invalid_value"
-        ) from None
+    """Handles one chat-completion request, with the reply that `respond` gives for it."""
+    body = await asyncio.to_thread(ChatRequest.parse, await _read_body(request))
     head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
     if body.stream:
         stream = _Stream(request, head)
-        with contextlib.suppress(ConnectionError):  # the client has left
+        with contextlib.suppress(ConnectionError):  # the client has disconnected
             await stream.finish(await respond(body, stream.emit), body)
         return stream.response
 
     reply = await respond(body, None)
-    message: dict[str, Any] = {"role": "assistant", "content": reply.content}
-    if reply.tool_calls:
-        message |= {"content": reply.content or None, "tool_calls": reply.tool_calls}
-    choice = {"index": 0, "message": message, "finish_reason": reply.finish_reason}
+    choice = {"index": 0, "message": reply.message, "finish_reason": reply.finish_reason}
     answer = {"object": "chat.completion", "choices": [choice], "usage": _usage(reply)}
     return web.json_response(head | answer)
 
 
+async def _read_body(request: web.Request) -> bytes:
+    try:
+        return await asyncio.wait_for(request.read(), _UPLOAD_S)
+    except TimeoutError:
+        raise web.HTTPRequestTimeout from None
+    except ConnectionError:
+        raise web.HTTPBadRequest(text="The connection closed before the body ended.") from None
+    except (web.RequestPayloadError, HttpProcessingError):
+        message = "The body is not encoded as its headers say."
+        raise APIError(400, message, "invalid_value") from None
+
+
 class _Stream:
-    """Server-sent events. The status waits for the first, so that a api_error can have its own."""
+    """Sends a reply as server-sent events.
+
+    The HTTP status is sent with the first event, so an error before that can still set it.
+    """
 
     def __init__(self, request: web.Request, head: dict[str, Any]) -> None:
         headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}

@@ -1,39 +1,54 @@
-"""A client's conversation as the model reads it, with its own earlier turns as it wrote them."""
+"""Turns a chat request into the prompt's token ids, and refuses one that is too long."""
 
 import bisect
 from collections.abc import Sequence
 from dataclasses import replace
 
 from pmetal.errors import InputError
-from pmetal.models.chat import Chat
+from pmetal.models.chat import Chat, PromptTooLong
 from pmetal.records import Prompt, Turn
+from pmetal.server.conversation import ConversationAdapter
 from pmetal.server.schema import APIError, ChatRequest
 
-_CHARACTER_TOKENS = 4  # the most that one character takes
+_CHARACTER_TOKENS = 4  # the most tokens that one character can be split into
 
 
 class PromptRenderer:
+    """Applies the chat template and the tokenizer. Both can be slow: call it off the event loop."""
+
     def __init__(self, chat: Chat) -> None:
         self._chat, self._settings = chat, chat.settings
+        self._adapter = ConversationAdapter(chat)
 
     def render(self, body: ChatRequest, earlier: Sequence[Turn] = ()) -> Prompt:
+        """Returns the prompt. `earlier` holds the turns already sampled in this conversation."""
+        # Each takes a token or more, and some templates take time quadratic in their number.
+        tools = body.offered_tools
+        parts = len(tools) + sum(len(m.tool_calls or ()) or 1 for m in body.messages)
+        if parts > self._settings.max_seq_len:
+            raise self._too_long(f"{parts} messages, tools and tool calls")
         try:
-            prompt = self._chat.render_messages(
-                self._chat.instruct(body.conversation), body.offered_tools
-            )
+            messages = self._chat.instruct(self._adapter.adapt(body.conversation))
+            prompt = self._chat.render_messages(messages, tools)
+        except PromptTooLong as error:
+            raise APIError(400, str(error), "context_length_exceeded", "messages") from None
         except InputError as error:
             raise APIError(400, str(error), "invalid_value", "messages") from None
         prompt = replace(prompt, ids=self._splice(prompt.ids, earlier))
-        if len(prompt.ids) > (limit := self._settings.max_seq_len):
-            message = f"The prompt has {len(prompt.ids)} tokens, and --max-seq-len is {limit}."
-            raise APIError(400, message, "context_length_exceeded", "messages")
+        if len(prompt.ids) > self._settings.max_seq_len:
+            raise self._too_long(f"{len(prompt.ids)} tokens")
         return prompt
 
+    def _too_long(self, size: str) -> APIError:
+        message = f"The prompt has {size}, and --max-seq-len is {self._settings.max_seq_len}."
+        return APIError(400, message, "context_length_exceeded", "messages")
+
     def _splice(self, ids: tuple[int, ...], earlier: Sequence[Turn]) -> tuple[int, ...]:
-        """The same text, beginning with the very ids of the latest turn that it goes on from.
+        """Returns ids for the same text that start with the sampled ids of an earlier turn.
 
         A model may sample other tokens than the tokenizer would choose for their text. Without
-        this, each later turn would need its own KV, and its own copy of the history in training.
+        this, each later turn would need its own KV cache, and training would need a separate copy
+        of the history for it. The latest turn that the prompt continues is used.
         """
         decode = self._chat.decode
         text = decode(ids) if earlier else ""
@@ -41,7 +56,7 @@ class PromptRenderer:
             written = turn.ids[:-1] if turn.ids[-1] in self._chat.stop_ids else turn.ids
             head = turn.context + written
             if not text.startswith(known := decode(head)):
-                continue  # the template or the app has rewritten it
+                continue  # the template or the app has rewritten this turn
 
             def covers(end: int, known: str = known) -> bool:
                 return decode(ids[:end]).startswith(known)

@@ -1,5 +1,6 @@
-"""The routes of `pmetal serve`, and who may use them."""
+"""The HTTP routes of `pmetal serve`, with their authentication and request limit."""
 
+import asyncio
 import hmac
 import itertools
 import time
@@ -21,7 +22,7 @@ from pmetal.server.prompts import PromptRenderer
 from pmetal.server.schema import APIError, ChatRequest
 
 KEY_VARIABLE = "PMETAL_API_KEY"
-# To ignore these would answer another question than the client's.
+# These are refused, because ignoring them would give a reply that the client did not ask for.
 _UNSUPPORTED = ("logprobs", "logit_bias", "frequency_penalty", "presence_penalty", "functions")
 
 
@@ -35,6 +36,8 @@ class ServerOptions:
 
 
 class Routes:
+    """Builds `app`, the aiohttp application that serves one model."""
+
     def __init__(self, options: ServerOptions, chat: Chat, async_engine: AsyncEngine) -> None:
         self._options, self._key = options, options.key
         self._renderer, self._completer = PromptRenderer(chat), MessageCompleter(chat, async_engine)
@@ -65,12 +68,14 @@ class Routes:
 
     async def _describe_model(self, request: web.Request) -> web.Response:
         if request.match_info["name"] != self._options.model:
-            raise APIError(404, f"The one model here is {self._options.model}.", "model_not_found")
+            raise APIError(
+                404, f"This server has only the model {self._options.model}.", "model_not_found"
+            )
         return web.json_response(self._card)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         if self._open >= self._options.max_requests:
-            message = f"{self._open} requests are under way, which is --max-requests. Try again."
+            message = f"{self._open} requests are in progress, the limit of --max-requests. Retry."
             raise APIError(429, message, "queue_full")
         self._open += 1
         try:
@@ -86,12 +91,13 @@ class Routes:
             settings.top_k if body.top_k is None else max(0, body.top_k),
             settings.top_p if body.top_p is None else body.top_p,
         )
-        if min(sampling.temperature, sampling.top_p) < 1e-5:  # greedy, and nothing overflows
+        if min(sampling.temperature, sampling.top_p) < 1e-5:  # dividing by it could overflow
             sampling = SamplingParams(temperature=0)
-        most = settings.max_completion_length
-        length = min(most, body.max_completion_tokens or body.max_tokens or most)
+        limit = settings.max_completion_length
+        length = min(limit, body.max_completion_tokens or body.max_tokens or limit)
         seed = (self._options.seed, next(self._numbers)) if body.seed is None else body.seed
-        request = Request(self._renderer.render(body), key_of(seed), length, sampling, True)
+        prompt = await asyncio.to_thread(self._renderer.render, body)
+        request = Request(prompt, key_of(seed), length, sampling, cache_prefix=True)
         return await self._completer.complete(request, body, emit)
 
 
@@ -106,7 +112,10 @@ def _refuse_unsupported(body: ChatRequest) -> None:
 
 
 def _is_local(request: web.Request) -> bool:
-    """A web page can make a browser post to loopback, but cannot hide which site it is."""
+    """Checks that the Host and Origin headers both name this machine.
+
+    A web page can make a browser post to a loopback address, but one of these then names its site.
+    """
     places = (f"//{request.host}", request.headers.get("Origin", "//localhost"))
     try:
         return all(is_loopback(urlsplit(place).hostname or "") for place in places)

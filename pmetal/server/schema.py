@@ -1,5 +1,6 @@
-"""What a client may ask of the chat endpoint, and how it is told that it may not."""
+"""Validates the body of a chat-completion request, and defines the error for a bad one."""
 
+import contextlib
 import json
 from typing import Annotated, Any, Literal, Self
 
@@ -7,17 +8,39 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from pmetal.records import Message
 
+_MAX_STOPS = 16
+_MAX_DEPTH = 100  # templates and encoders recurse on JSON, and Python's stack is limited
+_TOO_DEEP = f"the JSON is nested more than {_MAX_DEPTH} levels deep"
+
 
 class APIError(Exception):
-    """Becomes an error in OpenAI's form."""
+    """A refused request. The client gets its status, and a body in OpenAI's error format."""
 
     def __init__(self, status: int, message: str, code: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
 
 
+def check_json(value: Any) -> None:
+    """Raises ValueError unless `value` is standard JSON that a template can safely recurse on."""
+    level = [value]
+    for _ in range(_MAX_DEPTH + 1):
+        lists = (
+            v.values() if isinstance(v, dict) else v
+            for v in level
+            if isinstance(v, dict | list | tuple)
+        )
+        level = [item for items in lists for item in items]
+    if level:
+        raise ValueError(_TOO_DEEP)
+    try:
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    except (TypeError, ValueError):
+        raise ValueError("the JSON has NaN, an infinity or half of a surrogate pair") from None
+
+
 class _Part(BaseModel):
-    """Clients send null for what they leave unset, and fields that only other servers know."""
+    """Allows unknown fields, because clients send ones that only other servers use."""
 
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
 
@@ -26,26 +49,34 @@ class _FunctionCall(_Part):
     name: str
     arguments: str | dict[str, Any] | None = None
 
+    @field_validator("arguments")
+    @classmethod
+    def _decode(cls, arguments: Any) -> Any:
+        """Decodes the JSON string that clients send, because templates expect an object."""
+        try:
+            with contextlib.suppress(ValueError):  # text that is not JSON is passed on as it is
+                arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        except RecursionError:
+            raise ValueError(_TOO_DEEP) from None
+        check_json(arguments)
+        return arguments
+
 
 class _ToolCall(_Part):
     id: str | None = None
     function: _FunctionCall
 
-    def plain(self) -> Message:
-        """Templates expect the arguments as an object, and clients send them as a string."""
-        arguments = self.function.arguments or {}
-        try:
-            parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
-        except (ValueError, RecursionError):
-            parsed = arguments
-        function = {"name": self.function.name, "arguments": parsed}
+    def for_template(self) -> Message:
+        function = {"name": self.function.name, "arguments": self.function.arguments or {}}
         return {"id": self.id or "", "type": "function", "function": function}
 
 
-class _Message(_Part):
+class ChatMessage(_Part):
+    """One message of a conversation, in OpenAI's form."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: Annotated[list[_ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
@@ -59,10 +90,10 @@ class _Message(_Part):
             raise ValueError("only text parts are supported")
         return "".join(part["text"] for part in content)
 
-    def plain(self) -> Message:
+    def for_template(self) -> Message:
         role = "system" if self.role == "developer" else self.role
         optional = {
-            "tool_calls": [call.plain() for call in self.tool_calls or ()],
+            "tool_calls": [call.for_template() for call in self.tool_calls or ()],
             "tool_call_id": self.tool_call_id,
             "name": self.name,
             "reasoning_content": self.reasoning_content,
@@ -77,10 +108,13 @@ class _StreamOptions(_Part):
 
 
 class ChatRequest(_Part):
-    messages: list[_Message] = Field(min_length=1)
-    tools: list[dict[str, Any]] | None = None  # as they came: a template shows the keys' order
+    """The body of a chat-completion request. A field that is null counts as not given."""
+
+    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+    # Tools stay dicts, because the order of their keys shows in the prompt.
+    tools: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
     tool_choice: str | dict[str, Any] | None = None
-    stop: list[Annotated[str, Field(max_length=256)]] | None = Field(None, max_length=16)
+    stop: list[Annotated[str, Field(max_length=256)]] | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     n: Literal[1] | None = None
@@ -88,12 +122,14 @@ class ChatRequest(_Part):
     max_completion_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
     seed: int | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
     def _listed(cls, stop: Any) -> Any:
+        if isinstance(stop, list) and len(stop) > _MAX_STOPS:
+            raise ValueError(f"at most {_MAX_STOPS} stop strings are allowed")
         return [stop] if isinstance(stop, str) else stop
 
     @field_validator("tools")
@@ -102,6 +138,7 @@ class ChatRequest(_Part):
         for function in (tool.get("function") for tool in tools or ()):
             if not isinstance(function, dict) or not isinstance(function.get("name"), str):
                 raise ValueError("each tool needs a function with a name")
+        check_json(tools)
         return tools
 
     @classmethod
@@ -116,10 +153,12 @@ class ChatRequest(_Part):
 
     @property
     def conversation(self) -> list[Message]:
-        return [message.plain() for message in self.messages]
+        """The messages in the form that chat templates take."""
+        return [message.for_template() for message in self.messages]
 
     @property
     def offered_tools(self) -> list[Message]:
+        """The tools that the model is shown, after `tool_choice` is applied."""
         if self.tool_choice == "none":
             return []
         chosen = self.tool_choice.get("function") if isinstance(self.tool_choice, dict) else None

@@ -1,4 +1,4 @@
-"""A completion's text while it grows: whole characters only, and nothing of a stop string."""
+"""Decodes a completion token by token, and finds stop strings in it."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -6,17 +6,19 @@ _PARTIAL = "\N{REPLACEMENT CHARACTER}"
 
 
 class StreamedText:
+    """The text of a growing completion. It holds whole characters only, up to any stop string."""
+
     def __init__(self, decode: Callable[[Sequence[int]], str], stops: Iterable[str]) -> None:
         self.text = ""
         self.is_stopped = False
         self._decode, self._stops = decode, [stop for stop in stops if stop]
-        # A token's text can depend on the one before it, so the ids last read stay as context.
+        # A token's text can depend on the one before it, so the last ids are kept as context.
         self._read: list[int] = []
         self._unread: list[int] = []
 
     @property
     def settled(self) -> str:
-        """The beginning of `text` that no later token can take back."""
+        """The part of `text` that is safe to send, since no stop string can begin in it."""
         return self.text if self.is_stopped else before_any(self.text, self._stops)
 
     def add(self, token: int) -> None:
@@ -41,6 +43,6 @@ class StreamedText:
 
 
 def before_any(text: str, marks: Iterable[str]) -> str:
-    """`text` without an ending that may be the start of one of `marks`."""
+    """Returns `text` without any suffix that could be the start of one of `marks`."""
     begun = (n for mark in marks for n in range(1, len(mark)) if text.endswith(mark[:n]))
     return text[: len(text) - max(begun, default=0)]

@@ -1,21 +1,25 @@
-"""Tool calls in a model's text, and tools for a chat template that has no place for them."""
+"""Separates a model's reply into its content and its tool calls."""
 
+import contextlib
 import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_lm.tool_parsers import qwen3_coder
-
 from pmetal.models.tool_prompts import CALL_END, CALL_START
 from pmetal.models.vocabulary import END_THINK, THINK
 from pmetal.records import Message
+from pmetal.server.schema import check_json
 from pmetal.server.streaming import before_any
+from pmetal.server.tool_formats import ToolFormat, load_format
 
-_OPEN, _CLOSE, _LLAMA_OPEN = CALL_START, CALL_END, "<|python_tag|>"
-_TAGGED = re.compile(rf"{_OPEN}(.*?)(?:{_CLOSE}|\Z)", re.DOTALL)
-_BETWEEN = re.compile(r"[\s;]*")
+_LLAMA_START = "<|python_tag|>"
+_LLAMA_SEPARATOR = re.compile(r"[\s;]*")
+_FUNCTION_NAME = re.compile(r"[\w.:/-]+")
+_QWEN_XML = load_format("qwen3_coder")
+# The marks of a thinking block: the usual ones, Gemma 4's and Mistral's.
+_THINKING_MARKS = {THINK: END_THINK, "<|channel>": "<channel|>", "[THINK]": "[/THINK]"}
 
 
 @dataclass(frozen=True)
@@ -26,75 +30,101 @@ class ParsedToolCall:
 
 @dataclass(frozen=True)
 class ToolCallParser:
-    """Reads Hermes' and Qwen's tagged JSON, Qwen3.5's tagged XML, and Llama's bare JSON.
+    """Finds the tool calls in one reply.
 
-    What does not parse, and whatever is in the thinking block, stays text.
+    It reads the model's own format. For every model it also reads Llama 3's bare JSON, and JSON or
+    Qwen's XML in `<tool_call>` tags, which pmetal asks for if a template has no place for tools.
+    A call that does not parse, or is inside the thinking block, stays in the content.
     """
 
     tools: Sequence[Message]
-    opens_thinking: bool = False
+    opens_thinking: bool = False  # the prompt ended inside a thinking block
+    format: ToolFormat = _QWEN_XML
 
-    def split(self, text: str) -> tuple[str, list[ParsedToolCall]]:
-        thought, reply = self._after_thinking(text)
-        if calls := self._bare(reply):
+    def split(self, text: str, truncated: bool = False) -> tuple[str, list[ParsedToolCall]]:
+        """Returns the content and the calls. `truncated` says that a length limit ended `text`."""
+        thought, reply = self._split_thinking(text)
+        if calls := self._bare_calls(reply):
             return thought.rstrip(), calls
 
         def take(block: re.Match[str]) -> str:
-            call = self._tagged(block[1].strip())
-            calls.extend([call] if call else [])
-            return "" if call else block[0]
+            start, body, end = filter(lambda group: group is not None, block.groups())
+            found = self._tagged_calls(body.strip()) if start == CALL_START else []
+            # Some of mlx-lm's parsers accept half a call, which would lose arguments.
+            if not found and start == self.format.start and (end or not truncated):
+                found = self._format_calls(body)
+            calls.extend(found)
+            return "" if found else block[0]
 
-        content = thought + _TAGGED.sub(take, reply)
+        marks = {CALL_START: CALL_END, self.format.start: self.format.end}
+        blocks = "|".join(
+            rf"({re.escape(start)})(.*?)({re.escape(end) or '(?!)'}|\Z)"
+            for start, end in marks.items()
+        )
+        content = thought + re.sub(blocks, take, reply, flags=re.DOTALL)
         return (content.rstrip(), calls) if calls else (text, [])
 
     def settled(self, text: str) -> str:
-        """The beginning of an unfinished `text` that `split` is sure to leave as content."""
+        """Returns the start of an unfinished `text` that is content whatever follows it."""
         if not self.tools:
             return text
-        thought, reply = self._after_thinking(text)
-        if reply.lstrip().startswith(("{", _LLAMA_OPEN)):
+        thought, reply = self._split_thinking(text)
+        if reply.lstrip().startswith(("{", _LLAMA_START)):
             reply = ""
-        return (thought + before_any(reply.partition(_OPEN)[0], (_OPEN, _LLAMA_OPEN))).rstrip()
+        starts = (CALL_START, self.format.start)
+        for start in starts:
+            reply = reply.partition(start)[0]
+        return (thought + before_any(reply, (*starts, _LLAMA_START))).rstrip()
 
-    def _after_thinking(self, text: str) -> tuple[str, str]:
+    def _split_thinking(self, text: str) -> tuple[str, str]:
+        """Returns the part of `text` that cannot hold calls, and the rest."""
         if not self.tools:
             return text, ""
-        if not (self.opens_thinking or text.lstrip().startswith(THINK)):
-            return "", text
-        thought, end, reply = text.partition(END_THINK)
-        return thought + end, reply
+        opening = THINK if self.opens_thinking else text.lstrip()
+        for start, end in _THINKING_MARKS.items():
+            if opening.startswith(start):
+                thought, mark, reply = text.partition(end)
+                return thought + mark, reply
+        return "", text
 
-    def _tagged(self, body: str) -> ParsedToolCall | None:
-        try:
+    def _tagged_calls(self, body: str) -> list[ParsedToolCall]:
+        with contextlib.suppress(Exception):  # mlx-lm converts values by the client's schema
             if body.startswith("<function="):
-                return _as_call(qwen3_coder.parse_tool_call(body, self.tools))
-            return _as_call(json.loads(body))
-        except Exception:  # mlx-lm's parser converts the model's text by the client's schema
-            return None
+                return [_as_call(value) for value in _QWEN_XML.parse(body, self.tools)]
+            return [_as_call(json.loads(body))]
+        return []
 
-    def _bare(self, reply: str) -> list[ParsedToolCall]:
-        """With no tags to go by, JSON is a call only if it names a tool that was offered."""
-        names = {tool["function"]["name"] for tool in self.tools}
-        rest, calls = reply.strip().removeprefix(_LLAMA_OPEN).lstrip(), []
+    def _format_calls(self, body: str) -> list[ParsedToolCall]:
+        with contextlib.suppress(Exception):  # mlx-lm's parsers raise errors of many types
+            calls = [_as_call(value) for value in self.format.parse(body, self.tools)]
+            if all(_FUNCTION_NAME.fullmatch(c.name) or self._is_offered(c) for c in calls):
+                return calls
+        return []
+
+    def _bare_calls(self, reply: str) -> list[ParsedToolCall]:
+        """Reads Llama's form. It has no tags, so JSON is a call only if its tool was offered."""
+        rest, calls = reply.strip().removeprefix(_LLAMA_START).lstrip(), []
         while rest:
             try:
                 value, end = json.JSONDecoder().raw_decode(rest)
-                call = _as_call(value)
+                calls.append(_as_call(value))
             except (ValueError, RecursionError):
                 return []
-            if not call or call.name not in names:
-                return []
-            calls.append(call)
-            rest = _BETWEEN.sub("", rest[end:], count=1)
-        return calls
+            rest = _LLAMA_SEPARATOR.sub("", rest[end:], count=1)
+        return calls if all(map(self._is_offered, calls)) else []
+
+    def _is_offered(self, call: ParsedToolCall) -> bool:
+        return any(tool["function"]["name"] == call.name for tool in self.tools)
 
 
-def _as_call(value: Any) -> ParsedToolCall | None:
+def _as_call(value: Any) -> ParsedToolCall:
+    """Raises ValueError unless `value` is a call that the client could send back to the server."""
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        return None
+        raise ValueError("the call has no name")
     arguments = value.get("arguments", value.get("parameters", {}))
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(arguments, dict):
-        return None
-    json.dumps([value["name"], arguments], allow_nan=False, ensure_ascii=False).encode()  # or raise
+        raise ValueError("the arguments are not an object")
+    check_json(value["name"])
+    check_json(arguments)
     return ParsedToolCall(value["name"], arguments)

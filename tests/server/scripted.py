@@ -11,47 +11,50 @@ from pmetal.engine.sequence import Prefix, Sequence
 from pmetal.models.chat import Chat
 from pmetal.server.http_thread import HTTPThread, bind
 from pmetal.server.routes import Routes
-from tests.server.threads import pumping
+from tests.server.threads import running
 from tests.tiny import checkpoint
 
 
 class ScriptedEngine:
-    """`script` gives a request's text. It is written a byte a step, and then the model stops."""
+    """Writes the text that `script` returns for a request, one token a step, and then stops."""
 
     def __init__(self, chat, script):
         self.requests = []
-        self._script, self._stop, self._rows = script, chat.tokenizer.eos_token_id, {}
+        self._encode = lambda text: chat.tokenizer.encode(text, add_special_tokens=False)
+        self._script, self._stop, self._remaining = script, chat.tokenizer.eos_token_id, {}
 
     @property
     def busy(self):
-        return bool(self._rows)
+        return bool(self._remaining)
 
     def submit(self, request):
         self.requests.append(request)
-        row = Sequence(request, Prefix(request.prompt))
-        self._rows[row] = [*self._script(request).encode(), self._stop][: request.max_tokens]
-        return row
+        seq = Sequence(request, Prefix(request.prompt))
+        self._remaining[seq] = [*self._encode(self._script(request)), self._stop][
+            : request.max_tokens
+        ]
+        return seq
 
-    def cancel(self, row):
-        del self._rows[row]
+    def cancel(self, seq):
+        del self._remaining[seq]
 
     def step(self):
-        rows = list(self._rows)
-        for row in rows:
-            row.ids.append(self._rows[row].pop(0))
-            row.logprobs.append(0.0)
-            if not self._rows[row]:
-                row.finish = "stop" if row.ids[-1] == self._stop else "length"
-                del self._rows[row]
-        return rows
+        seqs = list(self._remaining)
+        for seq in seqs:
+            seq.ids.append(self._remaining[seq].pop(0))
+            seq.logprobs.append(0.0)
+            if not self._remaining[seq]:
+                seq.finish = "stop" if seq.ids[-1] == self._stop else "length"
+                del self._remaining[seq]
+        return seqs
 
 
 @contextlib.contextmanager
-def scripted_server(script, family="qwen2", **settings):
+def scripted_server(script, family="qwen2", folder=None, **settings):
     settings = ServeSettings(model="tiny", **settings)
-    chat = Chat.load(checkpoint(family), settings, instruction="")
+    chat = Chat.load(folder or checkpoint(family), settings, instruction="")
     async_engine = AsyncEngine(ScriptedEngine(chat, script))
-    with bind("127.0.0.1", 0, "") as listener, HTTPThread() as http, pumping(async_engine):
+    with bind("127.0.0.1", 0, "") as listener, HTTPThread() as http, running(async_engine):
         http.serve(Routes(server_options(settings), chat, async_engine).app, listener)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         with OpenAI(base_url=url, api_key=settings.api_key or "unused", max_retries=0) as client:

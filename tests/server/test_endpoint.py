@@ -1,4 +1,4 @@
-"""The protocol, with replies that the test dictates."""
+"""Tests the chat protocol against an engine whose replies are scripted."""
 
 import json
 import threading
@@ -38,7 +38,7 @@ def http(server):
 
 
 def both_ways(server, text, **fields):
-    """The choice, having checked that a stream adds up to the same."""
+    """Returns the reply's choice, after checking that the streamed reply is the same."""
     client, _, said = server
     said["text"] = text
     fields |= {"model": "tiny", "messages": HELLO, "seed": 0}
@@ -123,6 +123,19 @@ def test_streamed_content_never_runs_into_a_call(pieces, opens_thinking):
     reader, text = ToolCallParser(TOOLS, opens_thinking), "".join(pieces)
     content, _ = reader.split(text)
     assert all(content.startswith(reader.settled(text[:end])) for end in range(len(text) + 1))
+
+
+def test_with_a_seed_call_ids_repeat_for_a_request_and_differ_between_turns(server):
+    client, _, said = server
+    said["text"] = f"{CALL}\n{CALL}"
+
+    def ask(messages):
+        reply = client.chat.completions.create(model="", messages=messages, tools=TOOLS, seed=0)
+        return [call.id for call in reply.choices[0].message.tool_calls]
+
+    first, later = ask(HELLO), ask([*HELLO, {"role": "assistant", "content": "?"}, *HELLO])
+    assert first == ask(HELLO) and len({*first, *later}) == 4
+    assert all(len(call_id) == 9 and call_id.isalnum() for call_id in first)
 
 
 def test_a_request_overrides_the_sampling_flags_up_to_the_length_limit(server):

@@ -29,7 +29,7 @@ def render(chat, messages, earlier=(), **fields):
 
 
 def said(chat, prompt, text, stops=True):
-    """A byte a token, which is not how the tokenizer would write a blank line or a tag."""
+    """Returns a turn of one token a byte. The tokenizer would merge a blank line or a tag."""
     return Turn(prompt.ids, (*text, *[chat.tokenizer.eos_token_id] * stops), ())
 
 
@@ -40,7 +40,7 @@ def follow(chat, messages, turn):
 @pytest.mark.parametrize("family", ["qwen2", "llama", "gemma3_text"])
 @pytest.mark.parametrize("text", [b"a\n\nb", b"bad \xff", b"\xe6\x97", b""])
 @pytest.mark.parametrize("stops", [True, False])
-def test_later_turns_go_on_from_the_very_ids_that_were_sampled(family, text, stops):
+def test_later_turns_start_with_the_ids_that_were_sampled(family, text, stops):
     chat, messages, turns = chat_of(family), HELLO, []
     text = text or (b"" if stops else b"x")
     for _ in range(3):

@@ -1,4 +1,4 @@
-"""The official client against the real engine."""
+"""Tests `pmetal serve` with OpenAI's client and the real engine."""
 
 import json
 import signal
@@ -6,13 +6,14 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import openai
 import pytest
 from click.testing import CliRunner
 
 from pmetal.cli.main import main
-from pmetal.commands import serve as assembly
+from pmetal.commands import serve
 from pmetal.config.commands import ServeSettings
 from pmetal.config.resolve import resolve
 from pmetal.config.sections import PromptSettings
@@ -37,7 +38,7 @@ def no_key_in_the_environment(monkeypatch):
 def served():
     settings = ServeSettings(model=FOLDER, port=0, api_key="k", max_requests=8)
     with (
-        assembly.serving(settings) as (url, async_engine),
+        serve.serving(settings) as (url, async_engine),
         openai.OpenAI(base_url=url, api_key="k", max_retries=0) as client,
     ):
         yield client, async_engine
@@ -55,7 +56,7 @@ def test_a_greedy_reply_is_that_of_the_model_with_its_adapter(tmp_path):
     [base] = finish(tiny_engine(tiny_policy("qwen2", lora=False), chat.stop_ids), [request])
     assert chat.decode(base.ids) != chat.decode(expected.ids)
 
-    with assembly.serving(ServeSettings(model=FOLDER, adapter=tmp_path, port=0)) as (
+    with serve.serving(ServeSettings(model=FOLDER, adapter=tmp_path, port=0)) as (
         url,
         async_engine,
     ):
@@ -106,7 +107,7 @@ def test_requests_share_forward_passes_and_keep_their_own_replies(served):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_client_that_leaves_frees_its_row(served, monkeypatch, stream):
+def test_a_client_that_leaves_frees_its_sequence(served, monkeypatch, stream):
     client, async_engine = served
     monkeypatch.setattr(async_engine.engine, "_stop_ids", ())
     async_engine.engine.restart()
@@ -125,6 +126,31 @@ def test_a_client_that_leaves_frees_its_row(served, monkeypatch, stream):
     assert 0 < async_engine.engine.counts.tokens < 2000  # of 4096
 
 
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_reply_that_fills_the_context_ends_for_length(served, monkeypatch, stream):
+    client, async_engine = served
+    usage = while_serving(async_engine, lambda: ask(client, max_tokens=1)).usage
+    scheduler = async_engine.engine.scheduler
+    budget = replace(scheduler.budget, max_model_len=usage.prompt_tokens + 3)
+    monkeypatch.setattr(scheduler, "budget", budget)
+
+    def work():
+        if not stream:
+            return (reply := ask(client, seed=3)), reply
+        return list(ask(client, seed=3, stream=True, stream_options={"include_usage": True}))[-2:]
+
+    end, counted = while_serving(async_engine, work)
+    assert (end.choices[0].finish_reason, counted.usage.completion_tokens) == ("length", 3)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"top_k": 2**31 - 1}, {"seed": -(10**400)}, {"temperature": 100, "top_p": 1e-5}]
+)
+def test_extreme_sampling_values_do_not_stop_the_engine(served, fields):
+    client, async_engine = served
+    assert while_serving(async_engine, lambda: ask(client, max_tokens=2, extra_body=fields)).choices
+
+
 def test_the_next_turn_reads_only_what_is_new(served):
     client, async_engine = served
     long = [{"role": "user", "content": "word " * 60}]
@@ -137,7 +163,7 @@ def test_the_next_turn_reads_only_what_is_new(served):
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "mac.example"])
 def test_any_address_but_loopback_needs_a_key(monkeypatch, host):
-    monkeypatch.setattr(assembly, "bind", lambda *_: pytest.fail("it would have listened"))
+    monkeypatch.setattr(serve, "bind", lambda *_: pytest.fail("it would have listened"))
     result = CliRunner().invoke(main, ["serve", "-m", FOLDER, "--host", host])
     assert result.exit_code == 2 and "PMETAL_API_KEY" in result.stderr
 

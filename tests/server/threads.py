@@ -1,4 +1,4 @@
-"""A client and an engine need a thread each, and one with MLX needs the main one."""
+"""Runs a client and an engine on separate threads. An engine that uses MLX needs the main one."""
 
 import contextlib
 import threading
@@ -15,15 +15,15 @@ def while_serving(async_engine, client_work):
 
 
 @contextlib.contextmanager
-def pumping(async_engine):
-    """For an engine with no tensors."""
+def running(async_engine):
+    """Runs an engine that uses no MLX on a background thread."""
     done = threading.Event()
 
-    def pump():
+    def work():
         while not done.is_set():
             async_engine.work()
 
-    thread = threading.Thread(target=pump)
+    thread = threading.Thread(target=work)
     thread.start()
     try:
         yield

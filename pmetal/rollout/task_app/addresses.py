@@ -1,4 +1,4 @@
-"""Checks the task app's address, and the one at which it calls back. Opens no socket."""
+"""Validates the task app's URL and the trainer's callback address, without opening a socket."""
 
 from dataclasses import dataclass
 from urllib.parse import SplitResult, urlsplit
@@ -10,9 +10,11 @@ from pmetal.server.addresses import as_ip, is_loopback
 
 @dataclass(frozen=True)
 class Callback:
+    """The address at which the trainer listens for the app's chat requests."""
+
     host: str
-    port: int  # 0 for any that is free
-    url: str | None  # what the app is given, where that is not the address listened on
+    port: int  # 0 takes any free port
+    url: str | None  # the URL that the app is given, if it differs, as with a tunnel
 
 
 def app_url(settings: TaskSettings) -> str:
@@ -31,7 +33,7 @@ def choose_callback(settings: TaskSettings, rank: int, ranks: int) -> Callback:
     given = (public or listen).hostname or ""
     if (address := as_ip(given)) and address.is_unspecified:
         raise InputError(
-            f"The app cannot call {given}. Give --callback-url an address that it can."
+            f"The app cannot call {given}. Give --callback-url an address that it can reach."
         )
     if is_loopback(given) and not is_loopback(urlsplit(app_url(settings)).hostname or ""):
         raise InputError(
@@ -50,14 +52,14 @@ def choose_callback(settings: TaskSettings, rank: int, ranks: int) -> Callback:
 def _of_rank(flag: str, values: list[str], rank: int, ranks: int) -> str:
     if len(values) != ranks:
         raise InputError(
-            f"{flag} has {len(values)} for {ranks} ranks. Each rank answers its own episodes: "
-            "give one address for each, with commas between."
+            f"{flag} has {len(values)} address(es) for {ranks} ranks. Each rank serves its own "
+            "episodes, so give one address for each, separated by commas."
         )
     return values[rank]
 
 
 def _split(flag: str, text: str, prefix: str = "") -> SplitResult:
-    if any(mark in text for mark in "@?#"):  # not quoted: what follows may be a secret
+    if any(mark in text for mark in "@?#"):  # the message omits it, as it may hold a secret
         raise InputError(
             f"{flag} cannot have a password or a query, since it is saved in config.toml. "
             "The app's key goes in ENVIRONMENT_API_KEY."
@@ -70,4 +72,4 @@ def _split(flag: str, text: str, prefix: str = "") -> SplitResult:
     except ValueError:
         pass
     form = "HOST or HOST:PORT" if prefix else "http://HOST:PORT"
-    raise InputError(f"{flag} {text} is not an address. Complete it as {form}.")
+    raise InputError(f"{flag} {text} is not an address. Write it as {form}.")

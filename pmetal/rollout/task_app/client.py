@@ -1,4 +1,7 @@
-"""The trainer's calls to a task app. No text of an answer is ever quoted: it may echo keys."""
+"""The trainer's HTTP client for a task app.
+
+Messages never quote the app's responses, because a response may repeat the API key.
+"""
 
 import asyncio
 import json
@@ -19,15 +22,15 @@ KEY_VARIABLE = "ENVIRONMENT_API_KEY"
 FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 8.0
 _HEALTH_S = 30.0
-_MOST_BYTES = 2**26
+_MAX_RESPONSE_BYTES = 2**26
 
 
 class Failure(Exception):
-    """Its text completes "the app ..."."""
+    """A call to the app failed. The message continues a sentence that starts with "the app"."""
 
-    def __init__(self, what: str, may_pass: bool = True, status: int | None = None) -> None:
+    def __init__(self, what: str, retryable: bool = True, status: int | None = None) -> None:
         super().__init__(what)
-        self.may_pass, self.status = may_pass, status
+        self.retryable, self.status = retryable, status
 
 
 async def back_off(attempt: int) -> None:
@@ -35,18 +38,18 @@ async def back_off(attempt: int) -> None:
 
 
 class AppClient:
-    """An asynchronous context manager. Entering it checks the app's health and the key."""
+    """Calls a task app. Entering it with `async with` checks the app's health and the key."""
 
-    def __init__(self, url: str, patience_s: float) -> None:
-        self._url, self._patience_s = url, patience_s
+    def __init__(self, url: str, timeout_s: float) -> None:
+        self._url, self._timeout_s = url, timeout_s
         self._key = read_key(KEY_VARIABLE)
-        self._one_prober = asyncio.Lock()
-        self._gone: str | None = None
+        self._probe_lock = asyncio.Lock()
+        self._down_message: str | None = None
 
     async def __aenter__(self) -> "AppClient":
         self._session = aiohttp.ClientSession(
             headers={"X-API-Key": self._key} if self._key else None,
-            timeout=aiohttp.ClientTimeout(),  # none: a rollout lasts as long as we sample for it
+            timeout=aiohttp.ClientTimeout(),  # no limit, since a rollout includes sampling
             # An app closes idle connections during an update, and a POST on one would fail.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
         )
@@ -58,34 +61,35 @@ class AppClient:
     async def __aexit__(self, *exception: object) -> None:
         await self._session.close()
 
-    async def rollout(self, order: dict[str, Any]) -> float:
-        answer = await self._call("POST", "rollout", order)
+    async def rollout(self, request: dict[str, Any]) -> float:
+        """Asks the app to play one episode, and returns its reward."""
+        answer = await self._call("POST", "rollout", request)
         if answer.get("aborted"):
-            raise Failure("aborted the episode", may_pass=False)
+            raise Failure("aborted the episode", retryable=False)
         if (reward := _reward(answer)) is None:
             raise Failure("gave no finite reward in metrics.mean_return")
         return reward
 
     async def wait_until_up(self) -> None:
-        """Lets the app restart without costing an episode. Raises if it stays down."""
-        async with self._one_prober:
-            deadline, attempt = time.monotonic() + self._patience_s, 0
-            while not self._gone and (failure := await self._probe()):
+        """Waits while the app restarts. Raises RunError if it stays down beyond the timeout."""
+        async with self._probe_lock:
+            deadline, attempt = time.monotonic() + self._timeout_s, 0
+            while not self._down_message and (failure := await self._probe()):
                 if not attempt:
                     logger.warning("The task app %s. Waiting for it.", failure)
                 if time.monotonic() < deadline:
                     await back_off(attempt)
                     attempt += 1
                 else:
-                    self._gone = (
-                        f"The task app at {self._url} has been down for {self._patience_s:g} s: "
+                    self._down_message = (
+                        f"The task app at {self._url} has been down for {self._timeout_s:g} s: "
                         f"it {failure}. Start it again."
                     )
-        if self._gone:
-            raise RunError(self._gone)
+        if self._down_message:
+            raise RunError(self._down_message)
 
     async def _probe(self) -> Failure | None:
-        limit = min(_HEALTH_S, self._patience_s)
+        limit = min(_HEALTH_S, self._timeout_s)
         try:
             answer = await asyncio.wait_for(self._call("GET", "health"), limit)
         except TimeoutError:
@@ -96,15 +100,15 @@ class AppClient:
 
     async def _call(self, method: str, path: str, body: Any = None) -> dict[str, Any]:
         url, content = f"{self._url}/{path}", bytearray()
-        try:  # a redirect would take the key with it
+        try:  # following a redirect would send the key to another address
             async with self._session.request(method, url, json=body, allow_redirects=False) as sent:
                 if not 200 <= (status := sent.status) < 300:
-                    may_pass = status >= 500 or status in (408, 429)
-                    raise Failure(f"answered /{path} with status {status}", may_pass, status)
+                    retryable = status >= 500 or status in (408, 429)
+                    raise Failure(f"answered /{path} with status {status}", retryable, status)
                 async for chunk in sent.content.iter_any():
                     content += chunk
-                    if len(content) > _MOST_BYTES:
-                        raise Failure(f"answered /{path} with over {_MOST_BYTES >> 20} MB")
+                    if len(content) > _MAX_RESPONSE_BYTES:
+                        raise Failure(f"answered /{path} with over {_MAX_RESPONSE_BYTES >> 20} MB")
         except aiohttp.ClientSSLError:
             raise Failure("cannot be reached over TLS with a trusted certificate") from None
         except aiohttp.ClientConnectorError:
@@ -124,12 +128,12 @@ class AppClient:
             fault = "is not its key" if self._key else "is not set"
             return f"{KEY_VARIABLE} {fault}: give it the value that the app was started with."
         if failure.status == 503:
-            return f"An app does so when it has no key: start it with {KEY_VARIABLE} set."
-        return "Check that it is running, and --task-url."
+            return f"That status means that the app has no key. Start it with {KEY_VARIABLE} set."
+        return "Check that it is running and that --task-url is right."
 
 
 def _reward(answer: dict[str, Any]) -> float | None:
-    """Real apps leave out fields that the schema requires, so any one of three will do."""
+    """Reads the reward from the first of three fields, since real apps omit required ones."""
     metrics = answer.get("metrics")
     if not isinstance(metrics, dict):
         return None

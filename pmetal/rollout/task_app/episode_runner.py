@@ -1,4 +1,4 @@
-"""Plays episodes: asks the app for one, answers its calls, and tries again if it fails."""
+"""Runs episodes on a task app: starts each, serves its chat requests, and retries failures."""
 
 import asyncio
 import secrets
@@ -21,13 +21,15 @@ Mode = Literal["rl", "eval"]
 
 @dataclass(frozen=True)
 class EpisodeResult:
+    """A finished episode, with either its reward or the reason that it has none."""
+
     episode: Episode
     reward: float | None = None
     failure: str | None = None
 
 
 class EpisodeRunner:
-    """`app` is the callback server, which the task app reaches at `url`."""
+    """Runs episodes. Its `app` is the callback server, which the task app reaches at `url`."""
 
     def __init__(
         self,
@@ -41,8 +43,8 @@ class EpisodeRunner:
         self._settings, self._client, self._url = settings, client, url
         self._sampling, self._model = sampling, model
         self._renderer = PromptRenderer(chat)
-        self._seats = asyncio.Semaphore(settings.max_concurrent_rollouts)
-        self._episodes: dict[str, Episode] = {}  # by token
+        self._slots = asyncio.Semaphore(settings.max_concurrent_rollouts)
+        self._episodes: dict[str, Episode] = {}  # by the secret token in their URL
         self.app = endpoint.application(chat.settings.max_seq_len)
         for ending in ("", "/", "/chat/completions", "/v1/chat/completions"):
             self.app.router.add_post("/episodes/{token}" + ending, self._complete)
@@ -50,9 +52,9 @@ class EpisodeRunner:
     async def play(
         self, seed: int, mode: Mode, complete: Complete, key: tuple[int, ...]
     ) -> EpisodeResult:
-        """Every attempt has the same noise, so trying again does not favour any outcome."""
+        """Plays one episode. Retries use the same random key, so they favour no outcome."""
         attempt = 0
-        async with self._seats:
+        async with self._slots:
             while True:
                 episode = Episode(
                     self._sampling, self._settings.max_turns, self._renderer, complete, key
@@ -60,11 +62,14 @@ class EpisodeRunner:
                 try:
                     return EpisodeResult(episode, await self._attempt(episode, seed, mode))
                 except Failure as failure:
-                    text, may_pass = f"the app {failure}", failure.may_pass
-                if episode.api_error:  # and would be again
+                    text, retryable = f"the app {failure}", failure.retryable
+                if episode.api_error:  # a retry would be refused too
                     refused = str(episode.api_error).removesuffix(".")
-                    text, may_pass = f"{text}, after a call of its was refused: {refused}", False
-                is_last = not may_pass or attempt == self._settings.task_retries
+                    text, retryable = (
+                        f"{text}, after the trainer refused its request: {refused}",
+                        False,
+                    )
+                is_last = not retryable or attempt == self._settings.task_retries
                 if not is_last:
                     await back_off(attempt)
                 await self._client.wait_until_up()
@@ -75,11 +80,13 @@ class EpisodeRunner:
     async def _attempt(self, episode: Episode, seed: int, mode: Mode) -> float:
         token, limit = secrets.token_urlsafe(24), self._settings.task_timeout
         self._episodes[token] = episode
-        rollout = asyncio.create_task(self._client.rollout(self._order(seed, mode, token)))
+        rollout = asyncio.create_task(
+            self._client.rollout(self._rollout_request(seed, mode, token))
+        )
         try:
             while not rollout.done():
                 if episode.silence_s >= limit:
-                    raise Failure(f"was silent for {limit:g} s, which is --task-timeout")
+                    raise Failure(f"was silent for {limit:g} s, the limit of --task-timeout")
                 await asyncio.wait([rollout], timeout=limit - episode.silence_s)
             reward = rollout.result()
         finally:
@@ -90,7 +97,7 @@ class EpisodeRunner:
             raise Failure(f"gave a reward without a reply from the policy at {self._url}")
         return reward
 
-    def _order(self, seed: int, mode: Mode, token: str) -> dict[str, Any]:
+    def _rollout_request(self, seed: int, mode: Mode, token: str) -> dict[str, Any]:
         settings, run_id = self._settings, f"{mode}-{seed}-{secrets.token_hex(6)}"
         policy = {
             "model": self._model,

@@ -1,4 +1,4 @@
-"""A task app as a source of groups: a problem is a seed, and a completion is an episode."""
+"""Samples groups from a task app. Each problem is a seed, and each completion is an episode."""
 
 import asyncio
 import contextlib
@@ -22,12 +22,12 @@ from pmetal.server.completer import Complete, Emit, MessageCompleter, Reply
 from pmetal.server.http_thread import HTTPThread, bind
 from pmetal.server.schema import ChatRequest
 
-_SEEDS_THAT_PROVE_A_FAULT = 4
+_MAX_FAILED_SEEDS = 4  # the run stops if this many seeds fail before any episode succeeds
 _REMEDY = "See the app's own log, and check --task-env, the seeds and the callback address."
 
 
 class Seeds(Sequence[Problem]):
-    """Made on demand: there may be millions, and only the app knows what they stand for."""
+    """A range of seeds as problems, which are created on demand because there may be millions."""
 
     def __init__(self, seeds: range) -> None:
         self._seeds = seeds
@@ -42,7 +42,10 @@ class Seeds(Sequence[Problem]):
 
 
 class TaskApp:
-    """Making one checks the addresses, the app's health and the key. It needs no model."""
+    """The connection to a task app, and the callback server that the app sends requests to.
+
+    Creating it checks the addresses, the app's health and the key, before any model is loaded.
+    """
 
     def __init__(
         self, settings: TaskSettings, rank: int, ranks: int, stack: contextlib.ExitStack
@@ -59,6 +62,7 @@ class TaskApp:
         self._http.start(self._http.resources.enter_async_context(self._client)).result()
 
     def listen(self, model: str, chat: Chat, sampling: SamplingSettings) -> None:
+        """Starts the callback server."""
         self._chat = chat
         self._runner = EpisodeRunner(
             self._settings, sampling, model, chat, self._client, self._callback_url
@@ -80,7 +84,7 @@ class TaskApp:
         return self._http.start(play_all())
 
     def preview(self, seed: int) -> tuple[str, list[int]]:
-        """Plays an episode of empty replies, which shows that the app can call back."""
+        """Returns a seed's first prompt and its length, by playing an episode of empty replies."""
 
         async def say_nothing(request: Request, body: ChatRequest, emit: Emit | None) -> Reply:
             return Reply(
@@ -95,6 +99,8 @@ class TaskApp:
 
 
 class TaskSource:
+    """Starts a group of episodes for each drawn seed, and returns the groups as they finish."""
+
     def __init__(
         self,
         seeds: range,
@@ -107,24 +113,24 @@ class TaskSource:
     ) -> None:
         self.problems: Sequence[Problem] = Seeds(seeds)
         self.engine = async_engine.engine
-        self._seeds, self._app, self._chat, self._relay = seeds, app, chat, async_engine
+        self._seeds, self._app, self._chat, self._async_engine = seeds, app, chat, async_engine
         self._mode, self._size, self._key = mode, group_size, key
         self._complete_message = MessageCompleter(chat, async_engine).complete
         self._open: dict[Draw, tuple[int, Future[list[EpisodeResult]]]] = {}
         self._has_worked = False
-        self._failed: dict[int, str | None] = {}  # by seed, until an episode has worked
+        self._failed: dict[int, str | None] = {}  # by seed, until any episode succeeds
 
     def start(self, draw: Draw, policy_version: int) -> None:
         keys = [(self._key, draw.number, sample) for sample in range(self._size)]
         playing = self._app.play(self._seeds[draw.index], self._mode, self._complete_message, keys)
-        playing.add_done_callback(lambda _: self._relay.wake())
+        playing.add_done_callback(lambda _: self._async_engine.wake())
         self._open[draw] = policy_version, playing
 
     def advance(self) -> list[Group]:
-        self._relay.work()
+        self._async_engine.work()
         done = [draw for draw, (_, playing) in self._open.items() if playing.done()]
         groups = [self._group(draw, *self._open.pop(draw)) for draw in done]
-        if not (self._open or self._has_worked) and len(self._failed) >= _SEEDS_THAT_PROVE_A_FAULT:
+        if not (self._open or self._has_worked) and len(self._failed) >= _MAX_FAILED_SEEDS:
             seed = min(self._failed)
             raise RunError(
                 f"Every episode has failed, on {len(self._failed)} seeds. On seed {seed}, "
@@ -146,8 +152,10 @@ class TaskSource:
         return Group(problem, prompt, completions, draw, policy_version)
 
     def _completion(self, outcome: EpisodeResult) -> Completion:
+        episode, transcript = outcome.episode, tuple(outcome.episode.transcript)
         if outcome.failure:
-            return Completion((), "", task_failure=outcome.failure)
-        episode = outcome.episode
+            return Completion((), "", task_failure=outcome.failure, transcript=transcript)
         text = "\n\n".join(self._chat.completion_text(turn.ids) for turn in episode.turns)
-        return Completion(tuple(episode.turns), text, episode.truncated, outcome.reward)
+        return Completion(
+            tuple(episode.turns), text, episode.truncated, outcome.reward, transcript=transcript
+        )

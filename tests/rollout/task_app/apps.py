@@ -1,4 +1,4 @@
-"""A task app in a thread of the test's process, and a run against it."""
+"""A task app that runs on a thread of the test process, and a function to train against it."""
 
 import json
 
@@ -20,7 +20,7 @@ async def one_turn(order, ask):
 
 
 class App:
-    """`play(order, ask)` gives a reward, or a whole response. `ask` gives the policy's message."""
+    """`play(order, ask)` returns a reward or an HTTP response. `ask` returns the policy's reply."""
 
     def __init__(self, play=one_turn, ending="/v1/chat/completions"):
         self.play, self.orders, self.most_at_once = play, [], 0

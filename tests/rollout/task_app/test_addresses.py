@@ -1,4 +1,4 @@
-"""Nothing here listens or connects."""
+"""Tests the validation of addresses. No test here opens a socket."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Training against apps that behave."""
+"""Tests training against task apps that work correctly."""
 
 import json
 
@@ -25,7 +25,7 @@ async def three_turns(order, ask):
 
 @pytest.fixture
 def groups(monkeypatch):
-    """Those that were trained on."""
+    """Collects the groups that are trained on."""
     seen, record = [], Recorder.record
 
     def watched(self, data, update):
@@ -70,6 +70,8 @@ def test_each_turn_is_trained_in_the_context_that_it_was_sampled_in(
     assert step["sampling/logp_diff_mean"] < 1e-4 and step["grad_norm"] > 0
     episodes = [(group, c) for group in groups for c in group.completions]
     assert step["completions/max_length"] == 3 * 4
+    for _, completion in episodes:
+        assert [m["role"] for m in completion.transcript] == ["user", "assistant"] * 3
     assert [len(Tree.of(g, c.turns).branches) for g, c in episodes] == [1 if shares else 3] * 4
     assert len({turn.ids for _, c in episodes for turn in c.turns}) == 3 * 4
 
@@ -118,6 +120,23 @@ def test_only_a_live_token_is_answered_and_only_for_max_turns(tmp_path):
     assert statuses == [[404, 200, 200, 400]] + [[404, 404, 200, 200, 400]] * 3
 
 
+def test_the_callback_server_refuses_outsized_requests_and_the_episode_goes_on(tmp_path):
+    call = {"function": {"name": "f", "arguments": "[" * 900 + "]" * 900}}
+    deep = [*HELLO, {"role": "assistant", "tool_calls": [call]}]
+    statuses = []
+
+    async def play(order, ask):
+        url = order["policy"]["config"]["inference_url"]
+        for messages in (deep, [{"role": "user", "content": "word " * 100_000}], HELLO * 9000):
+            async with aiohttp.request("POST", url, json={"messages": messages}) as response:
+                statuses.append(response.status)
+        return await one_turn(order, ask)
+
+    with App(play) as app:
+        train(app.url, tmp_path, max_steps=1, prompts_per_step=1)
+    assert statuses == [400] * 6 and lines(tmp_path)[0]["rewards/task/failures"] == 0
+
+
 def test_a_stop_string_ends_the_turn_at_its_token(tmp_path, groups):
     async def stopping(order, ask):
         return len((await ask(HELLO, stop=list("abcdefghijklmnop")))["content"])
@@ -140,7 +159,7 @@ def test_a_dry_run_shows_the_apps_first_prompt_and_loads_no_weights(tmp_path, mo
 def test_a_tiny_policy_learns_what_only_the_environments_reply_tells_it(tmp_path):
     """The first prompt is always the same, so without the reply the best mean reward is 1/2.
 
-    With one episode at a time, timing decides no batch, and so not even the rounding.
+    Episodes run one at a time, so that timing cannot change the batches or their rounding.
     """
 
     async def secret(order, ask):

@@ -1,4 +1,4 @@
-"""Apps in processes of their own: the examples, and one that is built with synth-ai."""
+"""Tests task apps that run as separate processes: the examples, and one built with synth-ai."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 
 @contextlib.contextmanager
 def started(*command, home=None):
-    """With nothing else in its environment: synth-ai sends telemetry only if a variable asks."""
+    """Starts an app with a bare environment, so that no variable turns synth-ai's telemetry on."""
     environment = {"ENVIRONMENT_API_KEY": KEY} | ({"HOME": str(home)} if home else {})
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, cwd=home) as app:
         try:
