@@ -26,7 +26,7 @@ def check_same(world: World, own: Mapping[str, Any]) -> None:
 
 
 def digest_of_rows(problems: Sequence[Problem]) -> str:
-    rows = [(problem.prompt, problem.gold) for problem in problems]
+    rows = [(problem.messages, problem.tools, problem.gold) for problem in problems]
     return hashlib.sha256(ascii(rows).encode()).hexdigest()[:16]
 
 
