@@ -1,8 +1,8 @@
-# Each target sets up what it needs, in this folder. Works with the make and Python of a new Mac.
+# Each target installs what it needs in this folder. A new Mac's own make and Python are enough.
 UV := $(shell command -v uv 2>/dev/null || echo .tools/bin/uv)
 BIN := .venv/bin
 READY := .venv/.ready
-# One BLAS thread a worker: threads that spin while they wait for a core are many times slower.
+# Each test worker gets one BLAS thread, because more threads than cores run many times slower.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4
 # Containers often set this, and then every process compiles transformers and SymPy again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -1,8 +1,9 @@
-// Attention of one query position over a shared prefix and its own suffix, read where they lie.
+// Decode attention over a shared prefix and a sequence's own suffix, read in place.
 //
-// A threadgroup takes one query, and up to MOST_HEADS of the REPEATS heads that share a KV head,
-// so those heads share each read. A team of neighbouring threads takes one position, SPAN elements
-// a thread. Each team keeps its own online softmax, and they are merged at the end.
+// One threadgroup handles one query, and up to MOST_HEADS of the REPEATS heads that share a KV
+// head, so that those heads share each read. TEAM adjacent threads (a team) handle one key
+// position, with SPAN elements each. Each team keeps its own online softmax, and all are merged at
+// the end.
 //
 //   in:  queries [n, heads, SIZE] T, scale, window (0 for none), and for prefix and suffix:
 //        table [n, 2] int (slot, length); keys and values [slots, kv heads, capacity, SIZE] T, or
@@ -42,27 +43,29 @@ struct Format<0, 0> {
   }
 };
 
-// One thread's share of the work: its span of each head's query and of the weighted values.
+// One thread's state: its SPAN elements of each head's query and weighted sum of values, and each
+// head's running maximum (`peak`) and softmax denominator (`mass`).
 template <uint HEADS>
-struct Share {
+struct ThreadState {
   float query[HEADS][SPAN];
   float sum[HEADS][SPAN];
   float peak[HEADS];
   float mass[HEADS];
 };
 
-// Adds positions `begin` to `end` of one slot and head. This thread's span of position 0 is at
-// element `origin`.
+// Attends to positions `begin` to `end` of one slot and KV head. `origin` is the offset of this
+// thread's elements at position 0.
 template <typename Stored, uint SIZE, uint TEAM, uint HEADS, typename Data, typename Floats>
 inline __attribute__((always_inline)) void attend(
-    thread Share<HEADS>& share, uint me, size_t origin, uint begin, uint end,
+    thread ThreadState<HEADS>& state, uint me, size_t origin, uint begin, uint end,
     Data keys, Floats key_scales, Floats key_biases,
     Data values, Floats value_scales, Floats value_biases) {
-  constexpr uint RUN = HEADS > 2 ? 2 : 4;  // positions that a team takes for one rescaling
+  constexpr uint RUN = HEADS > 2 ? 2 : 4;  // positions that a team reads for each rescaling
   constexpr uint TEAMS = SIMD / TEAM;
   const uint team = me % SIMD / TEAM;
 
-  // A SIMD group loops as one, for its shuffles. Past the end it reads the last position again.
+  // All threads of a SIMD group must loop together, because they shuffle. A thread that is past the
+  // end reads the last position again, and gives it no weight.
   for (uint first = begin + me / SIMD * TEAMS * RUN; first < end; first += THREADS / TEAM * RUN) {
     float x[SPAN];
     float scores[RUN][HEADS];
@@ -72,7 +75,7 @@ inline __attribute__((always_inline)) void attend(
       PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
         float score = 0.0f;
         PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) {
-          score = metal::fma(share.query[h][i], x[i], score);
+          score = metal::fma(state.query[h][i], x[i], score);
         }
         PMETAL_UNROLL for (uint gap = 1; gap < TEAM; gap *= 2) {
           score += simd_shuffle_xor(score, ushort(gap));
@@ -82,12 +85,12 @@ inline __attribute__((always_inline)) void attend(
     }
 
     PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
-      float higher = share.peak[h];
+      float higher = state.peak[h];
       PMETAL_UNROLL for (uint r = 0; r < RUN; r++) higher = metal::max(higher, scores[r][h]);
-      const float shrink = metal::fast::exp2(share.peak[h] - higher);
-      share.peak[h] = higher;
-      share.mass[h] *= shrink;
-      PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) share.sum[h][i] *= shrink;
+      const float shrink = metal::fast::exp2(state.peak[h] - higher);
+      state.peak[h] = higher;
+      state.mass[h] *= shrink;
+      PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) state.sum[h][i] *= shrink;
     }
 
     PMETAL_UNROLL for (uint r = 0; r < RUN; r++) {
@@ -95,18 +98,18 @@ inline __attribute__((always_inline)) void attend(
       const size_t at = origin + metal::min(position, end - 1) * SIZE;
       Stored::read(values, value_scales, value_biases, at, x);
       PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
-        const float distance = scores[r][h] - share.peak[h];
+        const float distance = scores[r][h] - state.peak[h];
         const float weight = position < end ? metal::fast::exp2(distance) : 0.0f;
-        share.mass[h] += weight;
+        state.mass[h] += weight;
         PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) {
-          share.sum[h][i] = metal::fma(weight, x[i], share.sum[h][i]);
+          state.sum[h][i] = metal::fma(weight, x[i], state.sum[h][i]);
         }
       }
     }
   }
 }
 
-// The sum over a SIMD group's teams, of the threads that have the same place in theirs.
+// Sums x over a SIMD group's teams, among the threads that have the same index within their team.
 template <uint TEAM>
 inline float sum_of_teams(float x) {
   PMETAL_UNROLL for (uint gap = TEAM; gap < SIMD; gap *= 2) x += simd_shuffle_xor(x, ushort(gap));
@@ -122,7 +125,7 @@ constexpr uint HEADS = (REPEATS + TILES - 1) / TILES;
 constexpr uint TEAM = SIZE > 128 ? 32 : SIZE > 64 ? 16 : SIZE > 32 ? 8 : 4;
 constexpr uint SIMDS = THREADS / SIMD;
 
-// A group's queries are neighbours in the grid, so they find their prefix in the GPU's cache.
+// The queries of one prompt are adjacent in the grid, so their prefix stays in the GPU's cache.
 const uint query = threadgroup_position_in_grid.y;
 const uint kv_head = threadgroup_position_in_grid.z / TILES;
 const uint first_repeat = threadgroup_position_in_grid.z % TILES * HEADS;
@@ -132,15 +135,15 @@ const uint me = thread_index_in_threadgroup;
 const bool has_span = me % TEAM * SPAN < SIZE;  // a team has spare threads if SIZE is 80, say
 const uint span = has_span ? me % TEAM * SPAN : 0;
 
-Share<HEADS> share;
+ThreadState<HEADS> state;
 PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
   const bool is_real = has_span && first_repeat + h < REPEATS;
-  share.peak[h] = LOWEST;
-  share.mass[h] = 0.0f;
+  state.peak[h] = LOWEST;
+  state.mass[h] = 0.0f;
   PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) {
     const float element = is_real ? float(queries[(first_head + h) * SIZE + span + i]) : 0.0f;
-    share.query[h][i] = element * (scale * M_LOG2E_F);  // scores in base 2, for exp2
-    share.sum[h][i] = 0.0f;
+    state.query[h][i] = element * (scale * M_LOG2E_F);  // scores in base 2, for exp2
+    state.sum[h][i] = 0.0f;
   }
 }
 
@@ -150,28 +153,30 @@ const uint hidden = window > 0 && before + own > window ? before + own - window 
 const size_t prefix_row = size_t(prefix_table[2 * query]) * kv_heads + kv_head;
 const size_t suffix_row = size_t(suffix_table[2 * query]) * kv_heads + kv_head;
 attend<Format<PREFIX_BITS, PREFIX_GROUP>, SIZE, TEAM>(
-    share, me, prefix_row * prefix_keys_shape[2] * SIZE + span, hidden, before,
+    state, me, prefix_row * prefix_keys_shape[2] * SIZE + span, hidden, before,
     prefix_keys, prefix_keys_scales, prefix_keys_biases,
     prefix_values, prefix_values_scales, prefix_values_biases);
 attend<Format<SUFFIX_BITS, SUFFIX_GROUP>, SIZE, TEAM>(
-    share, me, suffix_row * suffix_keys_shape[2] * SIZE + span,
+    state, me, suffix_row * suffix_keys_shape[2] * SIZE + span,
     hidden > before ? hidden - before : 0, own,
     suffix_keys, suffix_keys_scales, suffix_keys_biases,
     suffix_values, suffix_values_scales, suffix_values_biases);
 
-// The merge takes a head at a time, which needs 8 KB at most; all at once would pass 32 KB.
+// The teams are merged one head at a time, in at most 8 KB of threadgroup memory. Merging all heads
+// at once would exceed Metal's 32 KB.
 threadgroup float peaks[SIMDS];
 threadgroup float masses[SIMDS];
 threadgroup float sums[SIMDS][SIZE];
 
 PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
-  const float simd_peak = simd_max(share.peak[h]);
-  const float shrink = metal::fast::exp2(share.peak[h] - simd_peak);
-  if (h > 0) threadgroup_barrier(mem_flags::mem_threadgroup);  // the last head has been read
+  const float simd_peak = simd_max(state.peak[h]);
+  const float shrink = metal::fast::exp2(state.peak[h] - simd_peak);
+  // All threads have finished reading the previous head.
+  if (h > 0) threadgroup_barrier(mem_flags::mem_threadgroup);
   post(peaks, simd_peak, me);
-  post(masses, sum_of_teams<TEAM>(shrink * share.mass[h]), me);
+  post(masses, sum_of_teams<TEAM>(shrink * state.mass[h]), me);
   PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) {
-    const float sum = sum_of_teams<TEAM>(shrink * share.sum[h][i]);
+    const float sum = sum_of_teams<TEAM>(shrink * state.sum[h][i]);
     if (has_span && me % SIMD < TEAM) sums[me / SIMD][span + i] = sum;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);

@@ -1,22 +1,23 @@
-// Compiled ahead of every kernel. The namespace keeps our names apart from Metal's and MLX's.
+// This file is prepended to every kernel. The namespace avoids clashes with Metal and MLX.
 namespace pmetal {
 
-// Of a loop with a fixed count. Unrolling it keeps the arrays that it indexes in registers.
+// Unrolls a loop with a fixed count, so that the arrays that it indexes stay in registers.
 #define PMETAL_UNROLL _Pragma("clang loop unroll(full)")
 
 constant constexpr uint SIMD = 32;   // threads in a SIMD group, on every Apple GPU
 constant constexpr uint LANES = 512; // threads that share a row of logits; as in logprob.py
 constant constexpr float LOWEST = -1e30f;
 
-// The tempered distance of a logit below a peak. It is finite for a masked logit, since 0 * inf
-// is NaN. A comparison keeps a NaN logit, which max() would drop.
-inline float below(float logit, float peak, float coldness) {
-  const float distance = (logit - peak) * coldness;
+// Returns (logit - peak) / temperature. It is at least LOWEST, because a masked logit would
+// otherwise give 0 * inf, which is NaN. The comparison keeps a NaN logit, which max() would drop.
+inline float below(float logit, float peak, float inv_temp) {
+  const float distance = (logit - peak) * inv_temp;
   return distance < LOWEST ? LOWEST : distance;
 }
 
-// Reductions over LANES threads, in two halves around the caller's barrier, so that several can
-// share one. Each SIMD group posts its result in `parts`, and then every thread gathers them.
+// The two halves of a reduction over a threadgroup. Each SIMD group posts its result in `parts`,
+// and then every thread gathers them. The caller puts a barrier between the two, so that several
+// reductions can share it.
 template <typename V>
 inline void post(threadgroup V* parts, V result, uint thread_id) {
   if (thread_id % SIMD == 0) parts[thread_id / SIMD] = result;

@@ -1,13 +1,14 @@
-// Draws a token from each row of softmax(logits / temperature), and gives its log-prob. With
-// CUTOFFS, a logit below its row's cutoff is never drawn. A threadgroup takes one row, and token i
-// belongs to thread i % LANES. The draw is Gumbel-max twice over: a lane, then a token within it.
+// Samples a token from each row of softmax(logits / temperature), and returns its log-prob. With
+// CUTOFFS, a token whose logit is below its row's cutoff is never sampled. One threadgroup handles
+// one row, and token i belongs to thread (lane) i % LANES. The Gumbel-max trick is used twice: to
+// sample a lane, and then a token within that lane.
 //
 //   in:  logits [rows, vocab] T, keys [rows, 2] uint, temperatures [rows], cutoffs [rows]
 //   out: tokens [rows] int, logprobs [rows] float
 
 namespace pmetal {
 
-// These two give the same bits as noise.py.
+// These two functions must give the same bits as noise.py.
 inline uint scramble(uint x) {
   x = (x ^ (x >> 16)) * 0x85EBCA6Bu;
   x = (x ^ (x >> 13)) * 0xC2B2AE35u;
@@ -20,12 +21,12 @@ inline float gumbel(uint key_low, uint key_high, uint counter) {
   return -metal::precise::log(-metal::precise::log(unit));  // fast::log is too coarse near 1
 }
 
-// The index that goes with the SIMD group's best score: the lowest in a tie, as argmax has it.
+// Returns the index with the SIMD group's best score. Like argmax, it takes the lowest of equals.
 inline uint simd_winner(float score, float best, uint index) {
   return simd_min(score == best ? index : UINT_MAX);
 }
 
-// The same over the threadgroup, in every thread. UINT_MAX if all scores are NaN.
+// Returns the threadgroup's argmax to every thread, or UINT_MAX if all scores are NaN.
 inline uint winner(
     float score, uint index, threadgroup float* scores, threadgroup uint* indices, uint me) {
   const float best = simd_max(score);
@@ -40,18 +41,19 @@ inline uint winner(
 
 // ---- kernel body ----
 using namespace pmetal;
-constexpr uint RUN = 8;  // reads that a thread has in flight, for one rescaling
+constexpr uint RUN = 8;  // a thread reads this many logits for each rescaling
 
 const uint row = threadgroup_position_in_grid.y;
 const uint me = thread_index_in_threadgroup;
 const uint vocab = logits_shape[1];
-const auto own = logits + size_t(row) * vocab;  // `auto`: a small input is constant, not device
+// `auto`, because MLX puts a small input in the constant address space.
+const auto own = logits + size_t(row) * vocab;
 const uint key_low = keys[2 * row];
 const uint key_high = keys[2 * row + 1];
-const float coldness = 1.0f / temperatures[row];
+const float inv_temp = 1.0f / temperatures[row];
 const float cutoff = CUTOFFS ? float(cutoffs[row]) : -INFINITY;
 
-// Online softmax over the lane: the mass of all its tokens, and of those that may be drawn.
+// Online softmax over the lane. `mass` covers all its tokens, and `allowed` those above the cutoff.
 float peak = -FLT_MAX;
 float mass = 0.0f;
 float allowed = 0.0f;
@@ -63,12 +65,12 @@ for (uint first = me; first < vocab; first += LANES * RUN) {
     x[i] = token < vocab ? float(own[token]) : -INFINITY;
     higher = metal::max(higher, x[i]);
   }
-  const float shrink = metal::fast::exp(below(peak, higher, coldness));
+  const float shrink = metal::fast::exp(below(peak, higher, inv_temp));
   mass *= shrink;
   allowed *= shrink;
   peak = higher;
   PMETAL_UNROLL for (uint i = 0; i < RUN; i++) {
-    const float weight = metal::fast::exp(below(x[i], peak, coldness));
+    const float weight = metal::fast::exp(below(x[i], peak, inv_temp));
     mass += weight;
     if (CUTOFFS && x[i] >= cutoff) allowed += weight;
   }
@@ -82,7 +84,7 @@ threadgroup uint indices[2][LANES / SIMD];
 post(peaks, simd_max(peak), me);
 threadgroup_barrier(mem_flags::mem_threadgroup);
 const float row_peak = simd_max(gather(peaks, -FLT_MAX, me));
-const float drop = below(peak, row_peak, coldness);
+const float drop = below(peak, row_peak, inv_temp);
 post(masses, simd_sum(metal::fast::exp(drop) * mass), me);  // gathered after the next barrier
 
 const float lane_score =
@@ -90,12 +92,12 @@ const float lane_score =
 const uint lane = winner(lane_score, me, scores[0], indices[0], me) % LANES;
 const float row_mass = simd_sum(gather(masses, 0.0f, me));
 
-// Only the winning lane, one logit in LANES, is read again.
+// Only the sampled lane's logits are read a second time.
 float best = -INFINITY;
 uint candidate = 0;
 for (uint token = lane + me * LANES; token < vocab; token += LANES * LANES) {
   const float x = float(own[token]);
-  const float score = below(x, row_peak, coldness) + gumbel(key_low, key_high, token + LANES);
+  const float score = below(x, row_peak, inv_temp) + gumbel(key_low, key_high, token + LANES);
   if (x >= cutoff && score > best) {
     best = score;
     candidate = token;
@@ -105,5 +107,5 @@ const uint drawn = winner(best, candidate, scores[1], indices[1], me);
 
 if (me == 0) {
   tokens[row] = int(drawn);
-  logprobs[row] = below(float(own[drawn]), row_peak, coldness) - metal::precise::log(row_mass);
+  logprobs[row] = below(float(own[drawn]), row_peak, inv_temp) - metal::precise::log(row_mass);
 }

@@ -1,8 +1,8 @@
-"""Gives MLX a fast BLAS on Linux, where its wheel bundles the 60 times slower reference one.
+"""Loads a fast BLAS on Linux, where MLX's wheel bundles the far slower reference BLAS.
 
-The dynamic linker binds MLX to the first `cblas_sgemm` that it finds, so loading ours globally
-is enough. A Mac has Accelerate and needs none of this. This file imports only the standard
-library, so that the benchmarks can run it in a peer's environment.
+The dynamic linker binds MLX to the first `cblas_sgemm` that it finds, so it is enough to load
+OpenBLAS globally before MLX. A Mac has Accelerate and needs none of this. This file imports only
+the standard library, so that the benchmarks can run it in another trainer's environment.
 """
 
 import ctypes
@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-# The wheel's OpenBLAS prefixes its symbols.
+# scipy-openblas32 prefixes its symbols, so this small library exports the name that MLX calls.
 _FORWARDER = """
 #define PARAMETERS int order, int ta, int tb, int m, int n, int k, float alpha, \\
   const float *a, int lda, const float *b, int ldb, float beta, float *c, int ldc
@@ -31,7 +31,8 @@ def load() -> str:
     """Returns the name of the library that MLX's matrix products will use on the CPU."""
     if sys.platform != "linux":
         return "Accelerate"
-    if "mlx.core" in sys.modules:  # bound already, and to a fast one only if that came first
+    # MLX is bound already, to a fast BLAS only if one was loaded before it.
+    if "mlx.core" in sys.modules:
         return "BLAS loaded earlier" if hasattr(ctypes.CDLL(None), "cblas_sgemm") else REFERENCE
     try:
         ctypes.CDLL(str(_wheel_library()), ctypes.RTLD_GLOBAL)

@@ -1,4 +1,4 @@
-"""Tiny policies, and the slow, obvious way to compute what the fast paths compute."""
+"""Tiny policies, and slow but obvious reference implementations of the fast paths."""
 
 import mlx.core as mx
 import numpy as np
@@ -15,7 +15,7 @@ from tests.tiny import checkpoint
 
 
 def tiny_policy(family="qwen3", dtype="float32", bits=None, lora=True, seed=0, **config):
-    """With `lora`, an adapter that already changes the model, so that no gradient is zero."""
+    """Loads a tiny model. With `lora` it has a random adapter, so that no gradient is zero."""
     folder = checkpoint(family, dtype, bits, seed, **config)
     policy = load_policy(folder, ModelSettings(model=str(folder), dtype=dtype))
     if lora:
@@ -36,10 +36,11 @@ def tiny_engine(policy, stop_ids=(), kv_bits=None, speculation=None, **budget):
 
 
 def finish(engine, requests):
-    rows = [engine.submit(request) for request in requests]
+    """Submits the requests, runs the engine until it is idle, and returns their sequences."""
+    seqs = [engine.submit(request) for request in requests]
     while engine.busy:
         engine.step()
-    return rows
+    return seqs
 
 
 def random_ids(length, seed):
@@ -47,14 +48,14 @@ def random_ids(length, seed):
 
 
 def group_of(prompt_ids, *completions, number=0):
-    """Each completion is its ids, or a list of turns."""
+    """Builds a group. Each completion is given as its token ids, or as a list of turns."""
     turns = [c if isinstance(c, list) else [Turn(prompt_ids, c, ())] for c in completions]
     members = tuple(Completion(tuple(of_one), "") for of_one in turns)
     return Group(Problem(""), Prompt(prompt_ids, ""), members, Draw(number, number))
 
 
 def naive_logprobs(model, turn, temperature=1.0):
-    """The whole model on the whole sequence, with no cache."""
+    """Computes a turn's log-probs with one call of the whole model, with no KV cache."""
     logits = model(mx.array([turn.context + turn.ids]))[0, len(turn.context) - 1 : -1]
     logits = logits.astype(mx.float32) / temperature
     logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
@@ -62,7 +63,7 @@ def naive_logprobs(model, turn, temperature=1.0):
 
 
 def relative_error(ours, expected):
-    """Between two dicts of arrays, as one long vector each."""
+    """Compares two dicts of arrays, treating each as one long vector."""
     assert ours.keys() == expected.keys()
     a, b = (
         mx.concatenate([tensors[name].astype(mx.float32).flatten() for name in sorted(tensors)])

@@ -56,7 +56,7 @@ def _examine() -> dict[str, Any]:
         }
     cases = causal_check.CASES if device.on_gpu() else []
     backward = [causal_check.check_backward(*case) for case in cases]
-    rejected = {variant.kernel for variant, check in checks.items() if check.objection}
+    rejected = {variant.kernel for variant, check in checks.items() if check.rejection}
     macos = platform.mac_ver()[0]
     return {
         "ok": not any(check.fault for check in checks.values())

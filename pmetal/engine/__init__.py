@@ -1,1 +1,1 @@
-"""The inference engine: takes prompts' token ids, and samples completions in batches."""
+"""The inference engine, which samples completions for tokenised prompts in batches."""

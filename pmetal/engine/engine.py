@@ -1,4 +1,8 @@
-"""Takes tokens and gives tokens: continuous batching, with optional lossless speculation."""
+"""The engine's loop: continuous batching, with optional speculative decoding.
+
+Decoding runs one token ahead: the next forward pass is queued on the device before the last one's
+tokens are read. So a finished sequence wastes one token.
+"""
 
 import math
 import time
@@ -11,26 +15,28 @@ from pmetal.engine.finite import not_finite
 from pmetal.engine.model_runner import ModelRunner
 from pmetal.engine.sampler import sample, to_host
 from pmetal.engine.scheduler import Budget, Scheduler
-from pmetal.engine.sequence import Feed, Finish, Request, Sequence
+from pmetal.engine.sequence import DecodeInput, Finish, Request, Sequence
 from pmetal.engine.speculative.speculation import Speculation
 from pmetal.engine.unbatched import UnbatchedRunner
 from pmetal.records import Metrics
 
 
 @dataclass(frozen=True)
-class _Pass:
-    """Queued on the device, and not yet read."""
+class _QueuedPass:
+    """A forward pass whose sampled tokens have not yet been copied to the host."""
 
-    feeds: list[Feed]
+    inputs: list[DecodeInput]
     tokens: mx.array
     logprobs: mx.array
 
 
 @dataclass
 class Counts:
+    """The engine's statistics since it was last restarted."""
+
     passes: int = 0
-    positions: int = 0  # that the model read
-    tokens: int = 0  # that it wrote
+    positions: int = 0  # input tokens of all forward passes
+    tokens: int = 0  # sampled tokens
     drafted: int = 0
     accepted: int = 0
     kv_bytes: int = 0
@@ -38,7 +44,10 @@ class Counts:
 
 
 class Engine:
-    """Only the thread that made it may call it: MLX's streams belong to one thread."""
+    """Samples completions for the requests that are submitted to it.
+
+    Only the thread that created it may call it, because MLX's streams belong to one thread.
+    """
 
     def __init__(
         self,
@@ -50,14 +59,14 @@ class Engine:
         self.runner, self.scheduler = runner, Scheduler(budget)
         self.counts = Counts()
         self._stop_ids, self._speculation = stop_ids, speculation
-        self._queued: _Pass | None = None
+        self._queued: _QueuedPass | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.live or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting)
 
     def submit(self, request: Request) -> Sequence:
-        """At any time. The seq fills in as `step` is called."""
+        """Queues a request, at any time. Calls to `step` add tokens to the returned sequence."""
         return self.scheduler.add(request)
 
     def cancel(self, seq: Sequence) -> None:
@@ -65,25 +74,25 @@ class Engine:
             self._finish(seq, "cancelled")
 
     def step(self) -> list[Sequence]:
-        """Runs at most one forward pass, and returns the seqs that have gained tokens."""
+        """Runs at most one forward pass, and returns the sequences that gained tokens."""
         assert not self.runner.network.model.training
         began = time.perf_counter()
         self.scheduler.admit()
-        if not all(seq.ids for seq in self.scheduler.live):
-            advanced = self._drain() + self._start_seqs()
+        if not all(seq.ids for seq in self.scheduler.running):
+            advanced = self._read_queued() + self._prefill()
         elif self._speculation and self._speculation.is_on():
-            advanced = self._drain() or self._speculate(self._speculation)
+            advanced = self._read_queued() or self._speculate(self._speculation)
         else:
             earlier, self._queued = self._queued, self._queue_next()
-            advanced = self._read(earlier) if earlier else []  # while the device is at work
-        if not self.scheduler.live:
+            advanced = self._read(earlier) if earlier else []  # overlaps with the new pass
+        if not self.scheduler.running:
             self._queued = None
         self.counts.seconds += time.perf_counter() - began
         return advanced
 
     def restart(self) -> None:
-        """For when the weights have changed: drops the KV of past turns, and counts afresh."""
-        self.runner.forget()
+        """Resets the prefix cache and the statistics. Call it after the weights change."""
+        self.runner.reset_prefix_cache()
         self.counts = Counts()
 
     def metrics(self) -> Metrics:
@@ -97,73 +106,81 @@ class Engine:
             ),
         }
 
-    def _start_seqs(self) -> list[Sequence]:
-        """One prefill pass. Once no prompt is left unread, the new seqs get their first token."""
-        for prefix in self.scheduler.unfilled():
-            prefix.filled = self.runner.begin(prefix)
+    def _prefill(self) -> list[Sequence]:
+        """Runs one prefill pass. After the last one, samples each new sequence's first token."""
+        for prefix in self.scheduler.needing_prefill():
+            prefix.num_computed = self.runner.start_prefill(prefix)
         if chunks := self.scheduler.next_chunks():
             self.runner.prefill(chunks)
             for prefix, count in chunks:
-                prefix.filled += count
+                prefix.num_computed += count
             self._count_pass(sum(count for _, count in chunks))
-        if self.scheduler.unfilled():
+        if self.scheduler.needing_prefill():
             return []
-        feeds = [Feed(seq, -1) for seq in self.scheduler.live if not seq.ids]
-        logits = mx.stack([self.runner.first_logits(feed.seq.prefix) for feed in feeds])
-        return self._read(_Pass(feeds, *sample(logits, feeds)))
+        inputs = [DecodeInput(seq, -1) for seq in self.scheduler.running if not seq.ids]
+        logits = mx.stack([self.runner.first_logits(item.seq.prefix) for item in inputs])
+        return self._read(_QueuedPass(inputs, *sample(logits, inputs)))
 
-    def _queue_next(self) -> _Pass | None:
-        """Feeds each seq its newest token, which may itself be still on the device."""
+    def _queue_next(self) -> _QueuedPass | None:
+        """Queues a decode pass on each sequence's newest token, which may not be computed yet."""
         if self._queued is None:
-            seqs = self.scheduler.live
+            seqs = self.scheduler.running
             ids = mx.array([seq.ids[-1] for seq in seqs], mx.int32)
-            return self._queue([Feed(seq, len(seq.ids) - 1) for seq in seqs], ids) if seqs else None
-        seqs = [feed.seq for feed in self._queued.feeds]
-        going_on = [n for n, seq in enumerate(seqs) if seq.finish is None and seq.room > 1]
-        if not going_on:
+            return (
+                self._queue([DecodeInput(seq, len(seq.ids) - 1) for seq in seqs], ids)
+                if seqs
+                else None
+            )
+        seqs = [item.seq for item in self._queued.inputs]
+        continuing = [n for n, seq in enumerate(seqs) if seq.finish is None and seq.remaining > 1]
+        if not continuing:
             return None
         ids = self._queued.tokens
-        ids = ids if len(going_on) == len(seqs) else ids[mx.array(going_on)]
-        return self._queue([Feed(seqs[n], len(seqs[n].ids)) for n in going_on], ids)
+        ids = ids if len(continuing) == len(seqs) else ids[mx.array(continuing)]
+        return self._queue([DecodeInput(seqs[n], len(seqs[n].ids)) for n in continuing], ids)
 
     def _speculate(self, speculation: Speculation) -> list[Sequence]:
-        """Samples after every drafted token, and keeps going while the draft is what was sampled.
+        """Runs one pass that verifies draft tokens, and accepts them up to the first mismatch.
 
-        The noise is keyed by position, so the result is that of plain decoding.
+        A draft token is accepted if it equals the token sampled at its position. The sampling noise
+        depends only on the request and the position, so speculation does not change the output.
         """
-        seqs = list(self.scheduler.live)
+        seqs = list(self.scheduler.running)
         if not seqs:
             return []
         began = time.perf_counter()
         drafts = speculation.draft(seqs, queue_is_empty=not self.scheduler.waiting)
-        feeds = [Feed(seq, len(seq.ids) - 1, 1 + len(drafts[seq])) for seq in seqs]
+        inputs = [DecodeInput(seq, len(seq.ids) - 1, 1 + len(drafts[seq])) for seq in seqs]
         ids = mx.array([token for seq in seqs for token in (seq.ids[-1], *drafts[seq])], mx.int32)
         drafted = time.perf_counter()
-        logits = self.runner.decode(feeds, ids)
+        logits = self.runner.decode(inputs, ids)
         built = time.perf_counter()
-        self._read(self._launch(feeds, logits), drafts)
-        speculation.settle(idle_s=built - began, pass_s=time.perf_counter() - drafted)
+        self._read(self._launch(inputs, logits), drafts)
+        speculation.record_pass(idle_s=built - began, pass_s=time.perf_counter() - drafted)
         return seqs
 
-    def _queue(self, feeds: list[Feed], ids: mx.array) -> _Pass:
-        return self._launch(feeds, self.runner.decode(feeds, ids))
+    def _queue(self, inputs: list[DecodeInput], ids: mx.array) -> _QueuedPass:
+        return self._launch(inputs, self.runner.decode(inputs, ids))
 
-    def _launch(self, feeds: list[Feed], logits: mx.array) -> _Pass:
-        tokens, logprobs = sample(logits, feeds)
+    def _launch(self, inputs: list[DecodeInput], logits: mx.array) -> _QueuedPass:
+        tokens, logprobs = sample(logits, inputs)
         mx.async_eval(tokens, logprobs, self.runner.arrays)
         self._count_pass(len(logits))
-        return _Pass(feeds, tokens, logprobs)
+        return _QueuedPass(inputs, tokens, logprobs)
 
-    def _drain(self) -> list[Sequence]:
+    def _read_queued(self) -> list[Sequence]:
         earlier, self._queued = self._queued, None
         return self._read(earlier) if earlier else []
 
-    def _read(self, done: _Pass, drafts: dict[Sequence, list[int]] | None = None) -> list[Sequence]:
+    def _read(
+        self, done: _QueuedPass, drafts: dict[Sequence, list[int]] | None = None
+    ) -> list[Sequence]:
+        """Waits for a pass, appends its tokens, and returns the sequences that gained any."""
         sampled = iter(to_host(done.tokens, done.logprobs))
-        advanced = [feed.seq for feed in done.feeds if feed.seq.finish is None]
-        for feed in done.feeds:
-            seq, draft = feed.seq, drafts[feed.seq] if drafts else []
-            outcomes = [next(sampled) for _ in range(feed.count)]
+        advanced = [item.seq for item in done.inputs if item.seq.finish is None]
+        for item in done.inputs:
+            seq, draft = item.seq, drafts[item.seq] if drafts else []
+            outcomes = [next(sampled) for _ in range(item.count)]
             self.counts.drafted += len(draft)
             for (token, logprob), guess in zip(outcomes, [*draft, None], strict=True):
                 if seq.finish is None:
@@ -182,7 +199,7 @@ class Engine:
         self.counts.tokens += 1
         if token in self._stop_ids:
             self._finish(seq, "stop")
-        elif not seq.room:
+        elif not seq.remaining:
             self._finish(seq, "length")
 
     def _finish(self, seq: Sequence, reason: Finish) -> None:

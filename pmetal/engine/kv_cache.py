@@ -1,4 +1,4 @@
-"""KV storage: one slot for each owner, plain or quantised, written in place."""
+"""The KV cache: one contiguous slot for each prompt or sequence, optionally quantised."""
 
 from collections.abc import Hashable, Mapping
 
@@ -9,9 +9,10 @@ from pmetal.ops.attention import KV, Stored
 
 
 class KVCache:
-    """Each layer's keys and values, as [slots, kv heads, capacity, ...].
+    """Holds each layer's keys and values as [slots, kv heads, capacity, ...], written in place.
 
-    Lengths live on the host, so dropping a rejected draft or a finished seq touches no tensor.
+    A slot's owner is a prompt or a sequence. The callers track lengths on the host, so discarding a
+    rejected draft token changes no tensor.
     """
 
     def __init__(self, bits: int | None) -> None:
@@ -26,17 +27,17 @@ class KVCache:
         return [part for kv in self.layers.values() for part in kv.keys + kv.values]
 
     def reserve(self, room: Mapping[Hashable, int]) -> None:
-        """Gives each owner a slot with this many positions. Others' slots may move."""
+        """Gives each owner a slot of at least this many positions. Other slots may move."""
         self._room.update(room)
-        newcomers = [owner for owner in room if owner not in self.slots]
-        if newcomers or max(room.values()) > self._capacity or len(self._room) <= self._size // 2:
+        new_owners = [owner for owner in room if owner not in self.slots]
+        if new_owners or max(room.values()) > self._capacity or len(self._room) <= self._size // 2:
             self.fit()
-        if newcomers:
+        if new_owners:
             free = sorted(set(range(self._size)) - set(self.slots.values()))
-            self.slots.update(zip(newcomers, free, strict=False))
+            self.slots.update(zip(new_owners, free, strict=False))
 
     def fit(self) -> None:
-        """Makes the storage just large enough, which copies it if it was not."""
+        """Resizes the storage to exactly what is reserved. A change of size copies it."""
         shape = len(self._room), max(self._room.values(), default=0)
         if shape != (self._size, self._capacity):
             self._resize(*shape)
@@ -66,7 +67,7 @@ class KVCache:
         return kv
 
     def read(self, layer: int, owner: Hashable, length: int) -> list[mx.array]:
-        """An owner's first keys and values, unquantised: each [length, kv heads, head size]."""
+        """Returns an owner's keys and values, dequantised, each [length, kv heads, head size]."""
         kv = self.layers[layer]
         both = [[x[self.slots[owner], :, :length] for x in parts] for parts in (kv.keys, kv.values)]
         plain = [
@@ -86,8 +87,8 @@ class KVCache:
 
         def moved(stored: Stored) -> Stored:
             padding = [(0, size - len(kept)), (0, 0), (0, capacity - length), (0, 0)]
-            seqs = slice(None) if in_place else mx.array(kept)
-            return tuple(mx.pad(x[:, :, :length][seqs], padding) for x in stored)
+            slots = slice(None) if in_place else mx.array(kept)
+            return tuple(mx.pad(x[:, :, :length][slots], padding) for x in stored)
 
         for layer, kv in list(self.layers.items()):
             if kept:

@@ -1,4 +1,4 @@
-"""The engine's tensors: prefill and decode passes over a shared-prefix KV cache."""
+"""Runs the model's prefill and decode passes, and owns their KV caches."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -7,38 +7,46 @@ import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache
 
 from pmetal.engine.kv_cache import KVCache
-from pmetal.engine.prefix_cache import Past, PrefixCache
-from pmetal.engine.sequence import Feed, Prefix, Sequence
+from pmetal.engine.prefix_cache import KVByLayer, PrefixCache
+from pmetal.engine.sequence import DecodeInput, Prefix, Sequence
 from pmetal.models.packed import PackedModel, RunRecurrent, Span
 from pmetal.ops.attention import SlotTable, decode_attention
 from pmetal.ops.causal import causal_attention
 
-_GROWTH = 64  # positions; the least by which a seq's storage grows
+_GROWTH = 64  # the positions that a new sequence's slot starts with
 
 
 @dataclass
-class _Prefilled:
+class _PrefillState:
+    """What has been computed so far for one prompt."""
+
     length: int = 0
-    past: Past = field(default_factory=dict)  # unquantised, until the prompt is whole
+    past: KVByLayer = field(default_factory=dict)  # unquantised; emptied after prefill
     states: dict[int, ArraysCache] = field(default_factory=dict)  # of recurrent layers
     logits: mx.array | None = None  # [vocab], for the first token
 
 
 class ModelRunner:
+    """Runs batched forward passes in which the sequences of one prompt share that prompt's KV.
+
+    There are two KV caches: `_prefixes` has a slot for each prompt, and `_suffixes` has a slot for
+    each sequence's completion.
+    """
+
     def __init__(
         self, network: PackedModel, kv_bits: int | None, prefix_cache_bytes: float = 0
     ) -> None:
         self.network = network
         self.can_roll_back = not any(network.recurrent)
         self._prefixes, self._suffixes = KVCache(kv_bits), KVCache(kv_bits)
-        self._prefilled: dict[Prefix, _Prefilled] = {}
+        self._prefilled: dict[Prefix, _PrefillState] = {}
         self._prefix_cache = PrefixCache(prefix_cache_bytes)
-        self._states: dict[int, ArraysCache] = {}  # of recurrent layers, for these seqs:
-        self._state_seqs: list[Sequence] = []
+        self._states: dict[int, ArraysCache] = {}  # of recurrent layers
+        self._state_seqs: list[Sequence] = []  # the sequence of each row of those states
 
     @property
     def arrays(self) -> list[mx.array]:
-        """All that is carried from pass to pass. Left lazy, it would chain into one huge graph."""
+        """The state that outlives a pass. Evaluate it after each, or the lazy graph grows."""
         states = [self._states, *(prefilled.states for prefilled in self._prefilled.values())]
         recurrent = [x for by_layer in states for state in by_layer.values() for x in state.cache]
         return self._prefixes.arrays + self._suffixes.arrays + recurrent
@@ -47,14 +55,16 @@ class ModelRunner:
     def nbytes(self) -> int:
         return sum(x.nbytes for x in self.arrays)
 
-    def begin(self, prefix: Prefix) -> int:
-        """How many of the prompt's tokens need no prefill, because an earlier turn had them."""
+    def start_prefill(self, prefix: Prefix) -> int:
+        """Returns how many prompt tokens are already computed, or found in the prefix cache."""
         if prefix not in self._prefilled:
-            self._prefilled[prefix] = _Prefilled(*self._prefix_cache.find(prefix.prompt.ids[:-1]))
+            self._prefilled[prefix] = _PrefillState(
+                *self._prefix_cache.find(prefix.prompt.ids[:-1])
+            )
         return self._prefilled[prefix].length
 
     def prefill(self, chunks: list[tuple[Prefix, int]]) -> None:
-        """Reads the next `count` tokens of each prompt, in one pass."""
+        """Prefills the next `count` tokens of each `(prefix, count)`, in one forward pass."""
         entries = [self._prefilled[prefix] for prefix, _ in chunks]
         spans = [Span(p.prompt, e.length, n) for (p, n), e in zip(chunks, entries, strict=True)]
         ids = [token for s in spans for token in s.prompt.ids[s.start : s.start + s.length]]
@@ -76,18 +86,19 @@ class ModelRunner:
         assert logits is not None
         return logits
 
-    def decode(self, feeds: list[Feed], ids: mx.array) -> mx.array:
-        """Reads the feeds' tokens, packed in `ids`, and gives the logits after each one."""
-        if any(feed.seq not in self._suffixes.slots for feed in feeds):
-            self._prefixes.fit()  # the scheduler may have given a finished prompt's room to these
-        self._suffixes.reserve({feed.seq: _room(feed) for feed in feeds})
-        self._line_up_states([feed.seq for feed in feeds])
-        layout = _Decode(feeds, self._prefixes, self._suffixes, self._states)
+    def decode(self, inputs: list[DecodeInput], ids: mx.array) -> mx.array:
+        """Runs the inputs' tokens, concatenated in `ids`, and returns the logits after each."""
+        if any(item.seq not in self._suffixes.slots for item in inputs):
+            self._prefixes.fit()  # the scheduler may have reassigned a finished prompt's memory
+        self._suffixes.reserve({item.seq: _room(item) for item in inputs})
+        self._gather_states([item.seq for item in inputs])
+        layout = _Decode(inputs, self._prefixes, self._suffixes, self._states)
         return self.network.head(self.network.hidden(ids, layout))
 
     def release(self, seq: Sequence) -> None:
+        """Frees a finished sequence's KV, after adding it to the prefix cache if requested."""
         if seq.request.cache_prefix and seq.ids and self.can_roll_back:
-            self._prefix_cache.keep(seq.prefix.prompt.ids + tuple(seq.ids[:-1]), self._past(seq))
+            self._prefix_cache.add(seq.prefix.prompt.ids + tuple(seq.ids[:-1]), self._past(seq))
         self._suffixes.release(seq)
         if not seq.prefix.seqs:
             self._prefixes.release(seq.prefix)
@@ -95,7 +106,7 @@ class ModelRunner:
         if not self._prefilled:
             self._states, self._state_seqs = {}, []
 
-    def forget(self) -> None:
+    def reset_prefix_cache(self) -> None:
         self._prefix_cache.clear()
 
     def _store(self, prefix: Prefix, logits: mx.array) -> None:
@@ -105,7 +116,7 @@ class ModelRunner:
             self._prefixes.write(layer, slots, mx.arange(prefix.length), k, v)
         entry.past, entry.logits = {}, logits
 
-    def _past(self, seq: Sequence) -> Past:
+    def _past(self, seq: Sequence) -> KVByLayer:
         past = {}
         for layer in self._prefixes.layers:
             parts = [self._prefixes.read(layer, seq.prefix, seq.prefix.length)]
@@ -114,8 +125,12 @@ class ModelRunner:
             past[layer] = [mx.contiguous(mx.concatenate(list(x))) for x in zip(*parts, strict=True)]
         return past
 
-    def _line_up_states(self, seqs: list[Sequence]) -> None:
-        """Rows keep their order, and newcomers join at the end with their prompt's state."""
+    def _gather_states(self, seqs: list[Sequence]) -> None:
+        """Rebuilds the recurrent layers' batched states for the sequences that are running.
+
+        Continuing sequences keep their order. New ones come last, and start from their prompt's
+        state.
+        """
         if self.can_roll_back or seqs == self._state_seqs:
             return
         staying = [self._state_seqs.index(seq) for seq in seqs if seq in self._state_seqs]
@@ -129,18 +144,18 @@ class ModelRunner:
         self._state_seqs = seqs
 
 
-def _room(feed: Feed) -> int:
-    """Storage doubles as it grows, so that copying it costs a constant for each token."""
+def _room(item: DecodeInput) -> int:
+    """Returns the positions to reserve. They double, so copying costs O(1) for each token."""
     room = _GROWTH
-    while room < feed.start + feed.count:
+    while room < item.start + item.count:
         room *= 2
-    return min(room, feed.seq.request.max_tokens)
+    return min(room, item.seq.request.max_tokens)
 
 
 class _Prefill:
-    """Each span attends to itself, and to the earlier chunks of its prompt."""
+    """A prefill pass's layout: each chunk attends to itself and to its prompt's earlier chunks."""
 
-    def __init__(self, spans: list[Span], entries: list[_Prefilled]) -> None:
+    def __init__(self, spans: list[Span], entries: list[_PrefillState]) -> None:
         self.spans = spans
         self.ends = list(itertools.accumulate(span.length for span in spans))
         self._parts = [
@@ -162,28 +177,28 @@ class _Prefill:
         return mx.concatenate(outputs)
 
     def recur(self, layer: int, run: RunRecurrent) -> mx.array:
-        def through(tokens: slice, entry: _Prefilled) -> mx.array:
+        def through(tokens: slice, entry: _PrefillState) -> mx.array:
             return run(lambda x: x[None, tokens], entry.states.setdefault(layer, ArraysCache(2)))[0]
 
         return mx.concatenate([through(*part) for part in self._parts])
 
 
 class _Decode:
-    """Each token attends to its prompt's slot, and to its seq's slot up to itself."""
+    """A decode pass's layout: each token attends to its prompt and to its completion so far."""
 
     def __init__(
         self,
-        feeds: list[Feed],
+        inputs: list[DecodeInput],
         prefixes: KVCache,
         suffixes: KVCache,
         states: dict[int, ArraysCache],
     ) -> None:
         self.spans = [
-            Span(f.seq.prefix.prompt, f.seq.prefix.length + f.start, f.count) for f in feeds
+            Span(f.seq.prefix.prompt, f.seq.prefix.length + f.start, f.count) for f in inputs
         ]
         self._prefixes, self._suffixes, self._states = prefixes, suffixes, states
-        seqs = [feed.seq for feed in feeds for _ in range(feed.count)]
-        at = [feed.start + offset for feed in feeds for offset in range(feed.count)]
+        seqs = [item.seq for item in inputs for _ in range(item.count)]
+        at = [item.start + offset for item in inputs for offset in range(item.count)]
         self._prompt = SlotTable(
             [prefixes.slots[seq.prefix] for seq in seqs], [seq.prefix.length for seq in seqs]
         )

@@ -1,4 +1,4 @@
-"""Decides which seqs are in the batch. It holds no tensors."""
+"""Decides which sequences run, and which prompt tokens are prefilled next. It holds no tensors."""
 
 from collections import deque
 from dataclasses import dataclass, replace
@@ -9,20 +9,24 @@ from pmetal.records import Prompt
 
 @dataclass(frozen=True)
 class Budget:
+    """The limits within which the scheduler admits sequences."""
+
     max_seqs: int = 128
     kv_bytes: float = float("inf")
-    token_bytes: float = 0  # of KV, for one position
-    seq_bytes: float = 0  # what a seq costs whatever its length: logits, recurrent state
-    prefill_tokens: int = 512  # in one pass, which keeps it short of the GPU's watchdog
-    prefix_cache_bytes: float = 2**28  # of finished turns' KV, kept for the turns that follow
+    token_bytes: float = 0  # KV bytes for one token
+    seq_bytes: float = 0  # a sequence's fixed cost: its logits and recurrent state
+    prefill_tokens: int = 512  # per pass; a much longer pass could trip macOS's GPU watchdog
+    prefix_cache_bytes: float = 2**28  # the prefix cache's limit
     max_model_len: int = 2**62  # the model's context: the most tokens of a prompt and a completion
 
 
 class Scheduler:
+    """Moves sequences from `waiting` to `running` while they fit the budget. It never preempts."""
+
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.waiting: deque[Sequence] = deque()
-        self.live: list[Sequence] = []  # in order of admission
+        self.running: list[Sequence] = []  # in order of admission
         self._prefixes: dict[Prompt, Prefix] = {}
 
     def add(self, request: Request) -> Sequence:
@@ -34,32 +38,34 @@ class Scheduler:
         return self.waiting[-1]
 
     def admit(self) -> None:
-        """First come, first served. One seq always runs, so that nothing waits for ever."""
-        while self.waiting and (not self.live or self._fits([*self.live, self.waiting[0]])):
-            self.live.append(self.waiting.popleft())
+        """Admits sequences in order of arrival. One always runs, even if it exceeds the budget."""
+        while self.waiting and (not self.running or self._fits([*self.running, self.waiting[0]])):
+            self.running.append(self.waiting.popleft())
 
     def remove(self, seq: Sequence) -> None:
-        (self.live if seq in self.live else self.waiting).remove(seq)
+        (self.running if seq in self.running else self.waiting).remove(seq)
         seq.prefix.seqs -= 1
         if not seq.prefix.seqs:
             del self._prefixes[seq.prefix.prompt]
 
-    def unfilled(self) -> list[Prefix]:
-        prefixes = dict.fromkeys(seq.prefix for seq in self.live)
-        return [prefix for prefix in prefixes if prefix.filled < prefix.length]
+    def needing_prefill(self) -> list[Prefix]:
+        prefixes = dict.fromkeys(seq.prefix for seq in self.running)
+        return [prefix for prefix in prefixes if prefix.num_computed < prefix.length]
 
     def next_chunks(self) -> list[tuple[Prefix, int]]:
-        """The next prefill pass: short prompts share one, and a long prompt takes several."""
+        """Returns the next prefill pass's chunks. Short prompts share a pass; long ones split."""
         chunks, room = [], self.budget.prefill_tokens
-        for prefix in self.unfilled():
-            if count := min(room, prefix.length - prefix.filled):
+        for prefix in self.needing_prefill():
+            if count := min(room, prefix.length - prefix.num_computed):
                 chunks.append((prefix, count))
                 room -= count
         return chunks
 
     def _fits(self, seqs: list[Sequence]) -> bool:
-        """Storage is rectangular, and a seq is counted at the length that it may reach."""
-        prefixes = {seq.prefix for seq in seqs} | {p for p in self._prefixes.values() if p.filled}
+        """Counts every KV slot at the size of the longest, and completions at their limit."""
+        prefixes = {seq.prefix for seq in seqs} | {
+            p for p in self._prefixes.values() if p.num_computed
+        }
         tokens = len(prefixes) * max(prefix.length for prefix in prefixes)
         tokens += len(seqs) * max(seq.request.max_tokens for seq in seqs)
         size = tokens * self.budget.token_bytes + len(seqs) * self.budget.seq_bytes

@@ -1,4 +1,4 @@
-"""What the engine is asked for, and what it has written so far."""
+"""The engine's records: requests, and the sequences that are sampled for them."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,27 +10,29 @@ Finish = Literal["stop", "length", "cancelled"]
 
 @dataclass(frozen=True)
 class SamplingParams:
-    temperature: float = 1.0  # 0 takes the likeliest token
+    temperature: float = 1.0  # 0 is greedy
     top_k: int = 0
     top_p: float = 1.0
 
 
 @dataclass(frozen=True)
 class Request:
+    """Asks for one completion of a prompt."""
+
     prompt: Prompt
-    key: int  # with a token's position, all of that token's randomness
+    key: int  # the seed; a token's noise depends only on this and its position
     max_tokens: int
     sampling: SamplingParams = SamplingParams()
-    cache_prefix: bool = False  # a later prompt is likely to go on from this completion
+    cache_prefix: bool = False  # whether to add the finished sequence to the prefix cache
 
 
 @dataclass(eq=False)
 class Prefix:
-    """A prompt, for as long as any seq needs it. All those seqs share its one KV."""
+    """A prompt that waiting or running sequences use. They all share one copy of its KV."""
 
     prompt: Prompt
-    seqs: int = 0  # waiting or live
-    filled: int = 0  # tokens prefilled
+    seqs: int = 0  # how many sequences use it
+    num_computed: int = 0  # how many of its tokens are prefilled
 
     @property
     def length(self) -> int:
@@ -39,6 +41,8 @@ class Prefix:
 
 @dataclass(eq=False)
 class Sequence:
+    """A request's state: the tokens sampled so far, their log-probs, and why it finished."""
+
     request: Request
     prefix: Prefix
     ids: list[int] = field(default_factory=list)
@@ -46,7 +50,8 @@ class Sequence:
     finish: Finish | None = None
 
     @property
-    def room(self) -> int:
+    def remaining(self) -> int:
+        """The number of tokens that may still be sampled."""
         return self.request.max_tokens - len(self.ids)
 
     @property
@@ -55,8 +60,8 @@ class Sequence:
 
 
 @dataclass(frozen=True)
-class Feed:
-    """`count` tokens for a decode pass to read, from position `start` of the seq's completion."""
+class DecodeInput:
+    """A sequence's part of a decode pass: `count` tokens from index `start` of its completion."""
 
     seq: Sequence
     start: int

@@ -1,4 +1,4 @@
-"""A runner for the plain route: mlx-lm's own cache, and one call of the model for each seq."""
+"""The model runner for the unbatched path, which serves families that pmetal cannot batch."""
 
 import copy
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from pmetal.engine.sequence import Feed, Prefix, Sequence
+from pmetal.engine.sequence import DecodeInput, Prefix, Sequence
 from pmetal.models.unbatched import UnbatchedModel
 
 
 class UnbatchedRunner:
-    """Has the methods of `ModelRunner`."""
+    """Implements `ModelRunner`'s methods with mlx-lm's cache, and one model call per sequence."""
 
     def __init__(self, network: UnbatchedModel) -> None:
         self.network = network
@@ -27,25 +27,25 @@ class UnbatchedRunner:
     def nbytes(self) -> int:
         return sum(x.nbytes for x in self.arrays)
 
-    def begin(self, prefix: Prefix) -> int:
-        return prefix.filled
+    def start_prefill(self, prefix: Prefix) -> int:
+        return prefix.num_computed
 
     def prefill(self, chunks: list[tuple[Prefix, int]]) -> None:
         for prefix, count in chunks:
             cache = self._caches.setdefault(prefix, self.network.make_cache())
-            ids = mx.array([prefix.prompt.ids[prefix.filled : prefix.filled + count]])
+            ids = mx.array([prefix.prompt.ids[prefix.num_computed : prefix.num_computed + count]])
             self._logits[prefix] = mx.contiguous(self.network.model(ids, cache=cache)[0, -1])
             mx.eval(self._logits[prefix], self.arrays)
 
     def first_logits(self, prefix: Prefix) -> mx.array:
         return self._logits[prefix]
 
-    def decode(self, feeds: list[Feed], ids: mx.array) -> mx.array:
+    def decode(self, inputs: list[DecodeInput], ids: mx.array) -> mx.array:
         logits = []
-        for feed, token in zip(feeds, ids, strict=True):
-            if feed.seq not in self._caches:
-                self._caches[feed.seq] = copy.deepcopy(self._caches[feed.seq.prefix])
-            logits.append(self.network.model(token[None, None], cache=self._caches[feed.seq])[0])
+        for item, token in zip(inputs, ids, strict=True):
+            if item.seq not in self._caches:
+                self._caches[item.seq] = copy.deepcopy(self._caches[item.seq.prefix])
+            logits.append(self.network.model(token[None, None], cache=self._caches[item.seq])[0])
         return mx.concatenate(logits)
 
     def release(self, seq: Sequence) -> None:
@@ -54,5 +54,5 @@ class UnbatchedRunner:
             self._caches.pop(seq.prefix, None)
             self._logits.pop(seq.prefix, None)
 
-    def forget(self) -> None:
-        """Nothing here outlives its seqs."""
+    def reset_prefix_cache(self) -> None:
+        """Does nothing, because this runner has no prefix cache."""

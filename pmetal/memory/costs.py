@@ -1,7 +1,7 @@
-"""The bytes that each phase of a run holds. `benchmarks/memory.py` checks the factors.
+"""Estimates the bytes that each phase of a run needs. `benchmarks/memory.py` checks the factors.
 
-MLX allocates as it queues batch, up to a hundred operations ahead of the device. So a phase holds
-several copies of its largest temporary array, though it never needs more than two or three.
+MLX allocates memory as it queues work, up to a hundred operations ahead of the device. So a phase
+holds several copies of its largest temporary array, although it never needs more than two or three.
 """
 
 import math
@@ -12,7 +12,7 @@ from pmetal.memory.shape import BlockShape, ModelShape
 from pmetal.models.head import LOGIT_ROWS
 from pmetal.ops.causal import is_fused, unfused_scores
 
-_FUSED_QUERIES = 1024  # allowed for the tile of scores that a fused backward pass works on
+_FUSED_QUERIES = 1024  # the queries whose scores a fused backward pass is assumed to hold
 _LOGIT_COPIES = 10
 
 
@@ -23,33 +23,34 @@ class BatchShape:
     prompt_tokens: int
     completion_tokens: int
     group_size: int
-    groups: int  # sampled together
+    groups: int  # the number of groups that are sampled together
 
 
 @dataclass(frozen=True)
 class UpdateCost:
-    """The cost of an update."""
+    """Estimates the memory of training, in bytes."""
 
     model: ModelShape
     batch: BatchShape
-    trained: int  # parameters
-    rank: int  # 0 when all weights are trained
+    trained: int  # the number of trainable parameters
+    rank: int  # LoRA's rank; 0 when all weights are trained
     has_dropout: bool
-    updates: int  # in a step
+    updates: int  # optimiser updates per step
     recompute: bool | None = None  # gradient checkpointing; None lets the plan choose
     logit_rows: int = LOGIT_ROWS
 
     def state(self) -> int:
-        """Master weights, Adam's two moments and an adapter. Float32 is its own master copy."""
+        """Counts the adapter, Adam's two moments and, for a 16-bit model, the master weights."""
         master = 4 if self.model.width == 2 else 0
         return (8 + master + (self.model.width if self.rank else 0)) * self.trained
 
     def optimiser(self) -> int:
-        """The gradient, a new state beside the old one, and Adam's terms for some tensors."""
+        """Counts the gradient, the new state beside the old one, and Adam's temporary arrays."""
         largest = 0 if self.rank else self.model.largest_tensor
         return self._snapshot() + 16 * self.trained + 4 * (self.trained // 2 + 2 * largest)
 
     def training_pass(self, tokens: int, recompute: bool) -> int:
+        """Counts the forward and backward pass of a micro-batch with this many tokens."""
         model, batch = self.model, self.batch
         kept = [self._kept(block, tokens, recompute) for block in model.blocks]
         working = 0.8 * max(kept) + 2 * self._scores(tokens, is_kept=False)
@@ -61,46 +62,47 @@ class UpdateCost:
         else:
             stored = len(kept) * tokens * model.hidden * model.width
             working += max(kept)
-        gradients = 8 * self.trained  # the sum so far, and this pass's
+        gradients = 8 * self.trained  # the accumulated gradient and this micro-batch's
         held = self._snapshot() + gradients + stored + self._head(tokens)
         return int(held + max(working, self._chunks(tokens)))
 
     def _snapshot(self) -> int:
-        """The journal holds the last step's state until this step's last update is made."""
+        """Counts the last step's state, which the recorder keeps until this step's last update."""
         return 12 * self.trained if self.updates > 1 else 0
 
     def _kept(self, block: BlockShape, tokens: int, recompute: bool) -> float:
-        """What a block's forward pass leaves for its backward pass."""
+        """Counts the activations that a block's forward pass saves for its backward pass."""
         model, prompt = self.model, self.batch.prompt_tokens
-        rows, padded = self._rows(tokens)
-        positions = tokens + (rows - 1) * prompt if model.is_unbatched else tokens
-        # The MLP keeps three arrays of its inner size with lean gates, else five; with GELU, ten.
+        seqs, padded = self._padded_shape(tokens)
+        positions = tokens + (seqs - 1) * prompt if model.is_unbatched else tokens
+        # The MLP saves three arrays of its inner size with `lean_gates`, five without, and ten with
+        # GELU.
         numbers = (3.75 if model.has_gelu else 2 if recompute else 1.5) * block.outputs
         numbers += max(0, block.inputs - 5 * model.hidden)
         each = numbers * model.width + 8 * self.rank * block.linears
         if self.rank and model.widens_adapter:
             each += 3 * block.inputs
         if self.rank and self.has_dropout:
-            each += (model.width + 1) * block.inputs  # what is left of the input, and its mask
+            each += (model.width + 1) * block.inputs  # the input after dropout, and the mask
         if block.state:  # mlx-lm trains the recurrence a token at a time
             return positions * each + 2.25 * 4 * block.state * (prompt + padded)
-        prompts = rows * prompt * block.kv * model.width  # each row attends to a copy
+        prompts = seqs * prompt * block.kv * model.width  # each sequence copies the prompt's KV
         return positions * each + prompts + self._scores(tokens, is_kept=True)
 
     def _scores(self, tokens: int, is_kept: bool) -> int:
         model, prompt, own = self.model, self.batch.prompt_tokens, self.batch.completion_tokens
-        rows, padded = self._rows(tokens)
+        seqs, padded = self._padded_shape(tokens)
         if _fuses_attention(model, own, prompt + own):
-            count = 0 if is_kept else min(prompt + padded, rows * _FUSED_QUERIES) * (prompt + own)
+            count = 0 if is_kept else min(prompt + padded, seqs * _FUSED_QUERIES) * (prompt + own)
         elif model.is_unbatched:
-            count = (rows * prompt + padded) * (prompt + own)
+            count = (seqs * prompt + padded) * (prompt + own)
         else:
             count = unfused_scores(prompt, prompt)
             count += padded * unfused_scores(own, prompt + own) // own
         return count * model.heads * model.width
 
-    def _rows(self, tokens: int) -> tuple[int, int]:
-        """The most completions in a pass, and the most positions that they are padded to."""
+    def _padded_shape(self, tokens: int) -> tuple[int, int]:
+        """Returns the most completions in a micro-batch, and their most tokens with padding."""
         batch = self.batch
         own = tokens - batch.prompt_tokens
         whole = max(own, batch.group_size * batch.completion_tokens)
@@ -108,7 +110,7 @@ class UpdateCost:
 
     def _head(self, tokens: int) -> int:
         model = self.model
-        if model.is_unbatched:  # whole logits: the model's, the wanted ones, and their gradients
+        if model.is_unbatched:  # it holds all logits, the selected ones, and both gradients
             return 4 * 4 * tokens * model.vocab
         copies = (model.width == 2 and not model.is_quantised) + (0 if self.rank else 2)
         return 4 * model.hidden * (3 * tokens + copies * model.vocab)
@@ -120,12 +122,12 @@ class UpdateCost:
 
 @dataclass(frozen=True)
 class RolloutCost:
-    """The cost of a rollout."""
+    """Estimates the memory of sampling, in bytes."""
 
     models: tuple[ModelShape, ...]  # the policy, and then any draft model
     batch: BatchShape
     kv_bits: int | None
-    positions: int  # of a row in one pass: 1, and its drafted tokens
+    positions: int  # a sequence's tokens in one pass: 1, plus its draft tokens
     sorts_logits: bool  # for top-k or top-p
 
     def token_bytes(self) -> float:
@@ -136,33 +138,34 @@ class RolloutCost:
         logits = 4 * policy.vocab * (8 if self.sorts_logits else 4)
         scores = 3 * 4 * policy.heads * (batch.prompt_tokens + batch.completion_tokens)
         each: float = self.positions * (logits + scores + _activations(policy))
-        each += 3 * 4 * sum(block.state for block in policy.blocks)  # its prompt's, old and new
-        if policy.is_unbatched:  # a row has its own copy of the prompt, and grows 256 at a time
+        # A recurrent state is held three times: the prompt's, the old one and the new one.
+        each += 3 * 4 * sum(block.state for block in policy.blocks)
+        if policy.is_unbatched:  # each sequence copies the prompt's KV, in blocks of 256
             each += (batch.prompt_tokens + 256) * policy.kv_bytes()
         return each
 
-    def storage(self, rows: int) -> float:
-        """As the scheduler counts it. Rows that wait their turn straddle one more prompt."""
+    def storage(self, seqs: int) -> float:
+        """Counts the running sequences as the scheduler does. They may span one extra prompt."""
         batch = self.batch
-        prompts = min(rows, batch.groups, math.ceil(rows / batch.group_size) + 1)
-        tokens = prompts * batch.prompt_tokens + rows * batch.completion_tokens
-        return tokens * self.token_bytes() + rows * self.seq_bytes()
+        prompts = min(seqs, batch.groups, math.ceil(seqs / batch.group_size) + 1)
+        tokens = prompts * batch.prompt_tokens + seqs * batch.completion_tokens
+        return tokens * self.token_bytes() + seqs * self.seq_bytes()
 
-    def peak(self, rows: int) -> int:
+    def peak(self, seqs: int) -> int:
         policy, prompt = self.models[0], self.batch.prompt_tokens
-        chunk = min(Budget.prefill_tokens, prompt * min(rows, self.batch.groups))
+        chunk = min(Budget.prefill_tokens, prompt * min(seqs, self.batch.groups))
         prefill = chunk * _activations(policy) + (prompt + chunk) * policy.kv_bytes()
         if not _fuses_attention(policy, min(chunk, prompt), prompt):
             prefill += 3 * chunk * prompt * policy.heads * policy.width
         if policy.is_unbatched:
             prefill += 3 * chunk * policy.vocab * policy.width
         layers = max(1, sum(block.kv > 0 for block in policy.blocks))
-        growing = self.storage(rows) * min(0.25, 4 / layers)  # layers that are being copied
-        return int(self.storage(rows) + max(prefill, growing))
+        growing = self.storage(seqs) * min(0.25, 4 / layers)  # the layers that a resize is copying
+        return int(self.storage(seqs) + max(prefill, growing))
 
 
 def _activations(model: ModelShape) -> int:
-    """Of one position, where nothing is kept for a backward pass."""
+    """Counts one token's activations in a pass that saves nothing for a backward pass."""
     return max(4 * 4 * block.outputs for block in model.blocks)
 
 

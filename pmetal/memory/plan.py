@@ -23,16 +23,18 @@ _PHASES = ("loading", "rollout", "training_pass", "optimiser_step")  # only one 
 _OUTSIDE_MLX = ("process", "reward_model", "buffer_cache")
 _PREFIX_CACHE = "history"
 
-# Past a few hundred tokens a larger micro-batch is no faster, and only takes more memory.
-JOIN_UP_TO = 512
-# So a long group is split, even where it fits, once running its prompt again costs very little.
+# Groups are merged into one micro-batch only up to this many tokens. Beyond that a larger
+# micro-batch is no faster, and takes more memory.
+MERGE_UP_TO = 512
+# For the same reason a group is split, even if it fits, once it exceeds both this many tokens and
+# this many prompt lengths. Repeating its prompt then costs little.
 _SPLIT_FROM = 2048
 _PROMPT_LENGTHS = 16
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What will run, and what stays in memory beside it."""
+    """Describes what a command will run, and what else it keeps in memory."""
 
     model: ModelShape
     update: UpdateCost | None = None  # None if nothing is trained
@@ -46,14 +48,16 @@ class Workload:
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """The chosen batch sizes, and the memory that they are estimated to need."""
+
     budget_bytes: int
     rollout: Budget
     micro_batch_tokens: int
     recompute: bool  # gradient checkpointing
     logit_rows: int  # the positions whose logits are computed together
-    num_seqs: int  # that are sampled together, when all reach the length limit
+    num_seqs: int  # how many sequences can run at once, if all reach the length limit
     parts: Mapping[str, int]  # bytes
-    fits: bool = True  # if not, this is the smallest plan there is
+    fits: bool = True  # if false, this is the smallest possible plan
 
     @property
     def peak_bytes(self) -> int:
@@ -69,7 +73,7 @@ class MemoryPlan:
 
     @property
     def array_bytes(self) -> int:
-        """The part of the peak that MLX reports."""
+        """The part of the peak that is MLX's arrays, and so is what MLX reports."""
         return self.peak_bytes - sum(self.parts.get(name, 0) for name in _OUTSIDE_MLX)
 
     @property
@@ -85,11 +89,12 @@ class MemoryPlan:
         return self.budget_bytes - self.peak_bytes + self.array_bytes - margin
 
     def enforce(self, wire: bool = True) -> None:
+        """Sets MLX's memory limits to match the plan."""
         device.prepare(self.peak_bytes, wire)
         mx.set_memory_limit(self.queue_limit_bytes)
 
     def facts(self) -> dict[str, float | bool]:
-        """The `memory_plan` of `--dry-run` and of the log's first line."""
+        """Returns the `memory_plan` that `--dry-run` prints and the log's first line holds."""
         return {
             "budget_gb": self.budget_bytes / 1e9,
             "peak_gb": round(self.peak_bytes / 1e9, 3),
@@ -101,12 +106,13 @@ class MemoryPlan:
         }
 
 
-def pass_limit(prompt_tokens: int) -> int:
-    """The most tokens in a micro-batch, however much memory there is."""
+def micro_batch_limit(prompt_tokens: int) -> int:
+    """Returns the most tokens in a micro-batch, however much memory there is."""
     return max(_SPLIT_FROM, _PROMPT_LENGTHS * prompt_tokens)
 
 
 def plan_memory(workload: Workload, budget_bytes: int) -> MemoryPlan:
+    """Returns the fastest plan within the budget, or else the smallest, with `fits` false."""
     held = _held_throughout(workload)
     room = budget_bytes - budget_bytes // device.CACHE_SHARE - sum(held.values())
     smallest = _fit(workload, budget_bytes, held, room=0)
@@ -175,11 +181,13 @@ def _prefix_cache_bytes(workload: Workload) -> int:
 
 
 def _choose_micro_batch(update: UpdateCost, room: int) -> tuple[int, bool]:
-    """Its tokens, and whether to checkpoint: of the choices that fit, the least computation."""
+    """Returns the micro-batch size and checkpointing mode that fit with the least computation."""
     batch = update.batch
     prompt, own, group = batch.prompt_tokens, batch.completion_tokens, batch.group_size
     whole = prompt + group * own
-    most = max(prompt + own, min(whole, pass_limit(prompt)), min(batch.groups * whole, JOIN_UP_TO))
+    most = max(
+        prompt + own, min(whole, micro_batch_limit(prompt)), min(batch.groups * whole, MERGE_UP_TO)
+    )
     sizes = [most, *reversed(range(prompt + own, most, own))]
     modes = (False, True) if update.recompute is None else (update.recompute,)
 

@@ -1,1 +1,1 @@
-"""Scored groups in, a loss out. Pure functions."""
+"""The training objective, as pure functions: advantages, minibatches, the loss and its presets."""

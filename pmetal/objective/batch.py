@@ -1,4 +1,4 @@
-"""Cuts a step's completions into minibatches, and fixes each one's share of the loss."""
+"""Splits a step's completions into minibatches, and sets each completion's weight in the loss."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,13 +11,16 @@ Advantage = float | tuple[float, ...]  # of a whole completion, or of each of it
 
 @dataclass(frozen=True)
 class Sample:
-    """`weight` is one over the normaliser. It is settled here, for the whole minibatch, so that
-    no later split into micro-batches or over ranks can change the gradient."""
+    """A completion to train on, with its advantage and its weight in the loss.
+
+    The weight is one over the loss's normaliser. It is computed for the whole minibatch, so that
+    splitting it into micro-batches or over ranks cannot change the gradient.
+    """
 
     group: Group
     completion: Completion
     advantage: Advantage
-    weight: float  # of each of its tokens
+    weight: float  # multiplies the loss of each of its tokens
 
 
 Batch = tuple[Sample, ...]
@@ -29,12 +32,13 @@ def minibatches(
     algorithm: Algorithm,
     max_length: int,
 ) -> list[Batch]:
-    """Contiguous and equal in size, so that a group's completions stay with their prompt.
+    """Returns one minibatch for each of the step's updates, of equal size and in order.
 
-    A completion that is masked or unscored is in no batch. As in TRL it still counts as a
-    sequence, and an unscored one's tokens count too.
+    Keeping the order lets a group's completions share their prompt. A masked or unscored completion
+    is in no minibatch. As in TRL, it still counts as a sequence in the normaliser, and an unscored
+    one's tokens count too.
     """
-    rows = [
+    entries = [
         (group, completion, advantage)
         for group, of_group in zip(groups, advantages, strict=True)
         for completion, advantage in zip(group.completions, of_group, strict=True)
@@ -43,8 +47,8 @@ def minibatches(
     def length(completion: Completion) -> int:
         return 0 if algorithm.mask_truncated and completion.truncated else completion.length
 
-    updates = min(algorithm.updates_per_step, len(rows))
-    tokens = sum(length(completion) for _, completion, _ in rows)
+    updates = min(algorithm.updates_per_step, len(entries))
+    tokens = sum(length(completion) for _, completion, _ in entries)
 
     def normaliser(completion: Completion, sequences: int) -> float:
         return {
@@ -54,7 +58,8 @@ def minibatches(
         }[algorithm.normaliser]
 
     parts = (
-        rows[len(rows) * i // updates : len(rows) * (i + 1) // updates] for i in range(updates)
+        entries[len(entries) * i // updates : len(entries) * (i + 1) // updates]
+        for i in range(updates)
     )
     return [
         tuple(

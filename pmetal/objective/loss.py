@@ -1,4 +1,7 @@
-"""The one loss. It sees only tokens that the policy wrote, end to end, so nothing is masked."""
+"""The policy-gradient loss, which all the algorithms share.
+
+It takes only the completions' tokens, concatenated without padding, so it needs no mask.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,22 +12,22 @@ import numpy as np
 from pmetal.objective.batch import Sample
 from pmetal.objective.presets import Algorithm
 
-IMPORTANCE_CAP = 3.0
+IMPORTANCE_CAP = 3.0  # truncates the importance weight that corrects for the sampler's log-probs
 
 
 @dataclass(frozen=True)
 class LossInputs:
-    """Other log-probs of the same tokens, each [tokens]."""
+    """The log-probs that the policy's are compared with, each [tokens]."""
 
-    old: mx.array | None = None  # at the step's start; None while nothing has been updated
-    reference: mx.array | None = None  # None at beta 0
-    sampler: mx.array | None = None  # None for text that no sampler wrote
+    old: mx.array | None = None  # the policy's at the step's start; None in the first update
+    reference: mx.array | None = None  # the reference model's; None at beta 0
+    sampler: mx.array | None = None  # the engine's, from sampling; None in supervised training
 
 
 def policy_loss(
     logprobs: mx.array, inputs: LossInputs, samples: Sequence[Sample], algorithm: Algorithm
 ) -> tuple[mx.array, dict[str, mx.array]]:
-    """These samples' part of the minibatch's loss, and statistics summed over their tokens."""
+    """Returns these samples' part of the minibatch's loss, and metrics summed over their tokens."""
     lengths = [sample.completion.length for sample in samples]
     owner = mx.array(np.repeat(np.arange(len(samples), dtype=np.int32), lengths))
     by_token = [np.broadcast_to(s.advantage, s.completion.length) for s in samples]
@@ -56,7 +59,7 @@ def policy_loss(
         sums["sampling/logp_diff_mean"] = mx.abs(gap).sum()
     if inputs.reference is not None:
         drift = inputs.reference - logprobs
-        kl = (mx.expm1(drift) - drift) * mx.exp(log_ratio)  # k3, times the token's ratio
+        kl = (mx.expm1(drift) - drift) * mx.exp(log_ratio)  # the k3 estimator, times the ratio
         losses += algorithm.beta * kl
         sums["kl"] = kl.sum()
     return (losses * weight).sum(), sums

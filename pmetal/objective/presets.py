@@ -1,4 +1,4 @@
-"""Algorithms are data: each is one choice of the parts of the one loss."""
+"""The algorithms' presets. Each one is a set of values for the options of the shared loss."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,11 +11,11 @@ Normaliser = Literal["sequence", "token", "constant"]
 
 @dataclass(frozen=True)
 class Algorithm:
-    """The defaults are GRPO's (arXiv 2402.03300). Each field is also a setting."""
+    """The options in which algorithms differ. The defaults are GRPO's (arXiv 2402.03300)."""
 
     beta: float = 0.0
     epsilon: float = 0.2
-    epsilon_high: float | None = None  # None: as `epsilon`
+    epsilon_high: float | None = None  # None means the same as `epsilon`
     ratio_level: RatioLevel = "token"
     surrogate: Surrogate = "clip"
     normaliser: Normaliser = "sequence"

@@ -1,1 +1,1 @@
-"""Each Metal kernel's binding beside its plain-MLX fallback, and the choice between them."""
+"""The Metal kernels' bindings, their fallbacks in plain MLX, and the choice between the two."""

@@ -1,4 +1,4 @@
-"""Decode attention: each query reads its group's one copy of the prompt, then its own row."""
+"""Decode attention over a shared prompt (the prefix) and a sequence's own tokens (the suffix)."""
 
 import math
 from dataclasses import dataclass, field
@@ -19,6 +19,8 @@ Stored = tuple[mx.array, ...]
 
 
 class KV(NamedTuple):
+    """One layer's keys and values. `bits` is None if they are not quantised."""
+
     keys: Stored
     values: Stored
     bits: int | None = None
@@ -27,7 +29,7 @@ class KV(NamedTuple):
 
 @dataclass(frozen=True)
 class SlotTable:
-    """Which slot of a KV each query reads, and how much of it. One serves all layers of a pass."""
+    """The KV slot and the length that each query attends to. All layers of a pass share it."""
 
     slots: list[int]
     lengths: list[int]
@@ -52,13 +54,14 @@ def decode_attention(
     scale: float,
     window: int | None = None,
 ) -> mx.array:
-    """Queries [n, heads, head size] -> the same shape and type.
+    """Computes attention for queries [n, heads, head size]. The result has their shape and type.
 
-    A query sees `length` positions of its prefix slot followed by `length` of its suffix slot,
-    the last of which is its own; with a `window`, only the last `window` of all those. Both
-    lengths are 1 or more. What lies beyond them is finite, and ignored.
+    A query attends to the first `length` positions of its prefix slot, and then to the first
+    `length` of its suffix slot, which end with its own position. With a `window` it attends only to
+    the last `window` of those. Both lengths are at least 1. Values beyond them are ignored, but
+    must be finite.
 
-    Pass each KV's buffers whole: MLX would copy a slice before the kernel reads it.
+    Pass whole KV buffers, because MLX would copy a slice before the kernel reads it.
     """
     if unsupported := _unsupported(queries, prefix, suffix):
         dispatch.decline("attention", unsupported)
@@ -75,7 +78,7 @@ def variant(
     bits: tuple[int, int] = (0, 0),
     groups: tuple[int, int] = (0, 0),
 ) -> metal.Variant:
-    """`repeats` query heads share a KV head. The pairs are (prefix, suffix), with 0 for plain."""
+    """`repeats` query heads share a KV head. Pairs are (prefix, suffix); 0 means unquantised."""
     return metal.Variant.of(
         "attention",
         T=dtype,
@@ -107,7 +110,8 @@ def fused(
     for part, kv, table in (("prefix", prefix, prefix_table), ("suffix", suffix, suffix_table)):
         inputs[f"{part}_table"] = table.array
         for name, stored in ((f"{part}_keys", kv.keys), (f"{part}_values", kv.values)):
-            names = (name, f"{name}_scales", f"{name}_biases")  # bound, even if never read
+            # Unquantised KV has no scales or biases, but every buffer must be bound to something.
+            names = (name, f"{name}_scales", f"{name}_biases")
             inputs.update(zip(names, stored if kv.bits else stored * 3, strict=True))
     return metal.launch(
         _variant_for(queries, prefix, suffix),
@@ -167,7 +171,7 @@ def fallback(
 
 
 class _Grid:
-    """Lays queries out as [slots, most queries on one slot], so that a slot is one product."""
+    """Arranges queries as [slots, most queries of a slot], so that a slot needs one matmul."""
 
     def __init__(self, slots: list[int]) -> None:
         readers: list[list[int]] = [[] for _ in range(max(slots) + 1)]
@@ -205,7 +209,7 @@ def _product(x: mx.array, kv: KV, table: SlotTable, with_keys: bool) -> mx.array
 
 
 def _visible(prefix: SlotTable, suffix: SlotTable, window: int | None) -> mx.array | None:
-    """[queries, 1, 1, longest prefix + longest suffix], or None where all of it is seen."""
+    """Returns the mask [queries, 1, 1, longest prefix + longest suffix], if one is needed."""
     key = (window or 0, *prefix.lengths)
     if key not in suffix._masks:
         before, own = np.array(prefix.lengths)[:, None], np.array(suffix.lengths)[:, None]

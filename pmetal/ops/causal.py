@@ -1,4 +1,4 @@
-"""Causal attention over whole spans, for prefills and training passes."""
+"""Causal attention over many queries at once, for prefill and for training."""
 
 import functools
 import io
@@ -11,10 +11,11 @@ TILE = 256  # queries; enough to fill a GPU, and few enough to skip most of the 
 def causal_attention(
     q: mx.array, k: mx.array, v: mx.array, scale: float, window: int | None
 ) -> mx.array:
-    """For [rows, heads, length, head size]. The queries are the keys' last positions.
+    """Takes [batch, heads, length, head size]. The queries are the last positions of the keys.
 
-    MLX's fused kernels skip what the mask hides. Without them it computes and keeps every score,
-    so there the queries go in tiles, each with only the keys that it can see.
+    MLX's fused kernels skip the scores that the mask hides. Its unfused path computes and keeps
+    them all, so there the queries are split into tiles, each with only the keys that it can attend
+    to.
     """
     queries, keys = q.shape[2], k.shape[2]
     if queries <= TILE or is_fused(queries, keys, q.shape[3], q.dtype.size, window):
@@ -28,18 +29,22 @@ def causal_attention(
 
 
 def unfused_scores(queries: int, keys: int) -> int:
-    """The most that one head of one row computes."""
+    """Returns the most scores that the tiled path computes for one head of one sequence."""
     return sum(count * seen.stop for count, seen in _tiles(queries, keys, None))
 
 
 def is_fused(queries: int, keys: int, head_size: int, width: int, window: int | None) -> bool:
-    """Past a window the mask is an array, which Metal's fused backward pass does not take."""
+    """Says whether the backward pass is fused. A sliding window's mask array rules that out."""
     return keys <= (window or keys) and has_fused_backward(queries, keys, head_size, width)
 
 
 @functools.lru_cache(maxsize=1024)
 def has_fused_backward(queries: int, keys: int, head_size: int, width: int) -> bool:
-    """It depends on the device, the shapes and MLX's version, so a lazy graph is asked."""
+    """Looks for the fused backward pass in a lazy graph. `width` is the type's size in bytes.
+
+    MLX's choice depends on the device, the shapes and its version, and it has no API that reports
+    it.
+    """
     dtype = mx.bfloat16 if width == 2 else mx.float32
     kv = mx.zeros((1, 1, keys | 1, head_size), dtype)  # odd, since real lengths are not aligned
     attention = mx.grad(lambda q: _attend(q, kv, kv, 1.0, None).sum())
@@ -49,7 +54,7 @@ def has_fused_backward(queries: int, keys: int, head_size: int, width: int) -> b
 
 
 def _tiles(queries: int, keys: int, window: int | None) -> list[tuple[int, slice]]:
-    """How many queries each has, and the keys that they see."""
+    """Returns each tile's number of queries, and the slice of keys that they attend to."""
     tiles = []
     for first in range(keys - queries, keys, TILE):
         end = min(first + TILE, keys)

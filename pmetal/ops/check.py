@@ -13,33 +13,35 @@ from mlx.utils import tree_map
 from pmetal.ops.metal import Variant
 
 FLOAT_TYPES = (mx.bfloat16, mx.float16, mx.float32)
-# By the type of a result: float32 arithmetic, and then one rounding.
+# The tolerance for each output type allows for float32 arithmetic and one final rounding.
 TOLERANCES = {mx.int32: 0.0, mx.float32: 2e-5, mx.float16: 1e-3, mx.bfloat16: 8e-3}
 
-_ROUNDS, _CALLS = 5, 4  # several calls an evaluation, or waiting for the GPU is all that is timed
+_ROUNDS, _CALLS = 5, 4  # each timing covers several calls, or it would measure only synchronisation
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """A Metal kernel and its fallback in plain MLX, which take the same arguments."""
+    """A Metal kernel and its fallback in plain MLX. Both take the same arguments."""
 
     fused: Callable[..., Any]
     fallback: Callable[..., Any]
-    # (template, rows, full_size) -> arguments. Drawn by NumPy: MLX's generator belongs to the run.
+    # Makes arguments from (template, rows, full_size). It uses NumPy, so that a check does not
+    # advance MLX's random state.
     random_arguments: Callable[[dict[str, Any], int, bool], list[Any]]
-    variants: list[Variant]  # that `pmetal doctor` checks; most runs use the first
+    variants: list[Variant]  # `pmetal doctor` checks all of these; most runs use the first
 
 
 @dataclass(frozen=True)
 class KernelCheck:
-    """How one variant of a kernel did against its fallback."""
+    """The result of comparing one variant of a kernel with its fallback."""
 
     fault: str | None  # why it is wrong; None if it is right
     error: float | None = None
     speedup: float | None = None
 
     @property
-    def objection(self) -> str | None:
+    def rejection(self) -> str | None:
+        """Why the fallback should be used instead, or None if the kernel is right and faster."""
         if self.speedup is not None and self.speedup < 1:
             return f"runs at {self.speedup:.2f} times the speed of plain MLX"
         return self.fault
@@ -70,7 +72,7 @@ def run(kernel: Kernel, variant: Variant) -> KernelCheck:
 
 
 def speedup(kernel: Kernel, variant: Variant) -> float:
-    """The fallback's best time over the kernel's, for a batch of the usual size."""
+    """Returns the fallback's best time divided by the kernel's, for a batch of typical size."""
     arguments = kernel.random_arguments(dict(variant.template), 32, True)
     best = dict.fromkeys((kernel.fused, kernel.fallback), math.inf)
     for _ in range(1 + _ROUNDS):  # the first also compiles, and evaluates the arguments
@@ -83,9 +85,9 @@ def speedup(kernel: Kernel, variant: Variant) -> float:
 
 
 def _errors(kernel: Kernel, arguments: list[Any]) -> list[tuple[float, float]]:
-    """For each result, the largest |kernel - fallback| / (1 + |fallback|), and what is allowed."""
+    """Returns each output's largest |kernel - fallback| / (1 + |fallback|), and its tolerance."""
     results = kernel.fused(*arguments)
-    # Apple's compiler fails here, if at all. The CPU's stream must not be waiting for the GPU then.
+    # A Metal compile error surfaces here, before the CPU's stream can be left waiting for the GPU.
     mx.eval(results)
     with mx.stream(mx.cpu):  # some GPUs multiply float32 matrices at a lower precision
         expected = kernel.fallback(*tree_map(_widen, arguments))
@@ -95,12 +97,12 @@ def _errors(kernel: Kernel, arguments: list[Any]) -> list[tuple[float, float]]:
     for result, wanted in zip(results, expected, strict=True):
         got = result.astype(mx.float32)
         gaps = mx.abs(got - wanted) / (1 + mx.abs(wanted))
-        mx.eval(gaps)  # or NumPy would, and there an error is no ordinary exception
+        mx.eval(gaps)  # an error during NumPy's conversion would not be a normal exception
         error = np.nan_to_num(np.array(gaps), nan=math.inf, posinf=math.inf).max()
         errors.append((float(error), TOLERANCES[result.dtype]))
     return errors
 
 
 def _widen(x: Any) -> Any:
-    """The fallback is given float32, so that the error is the kernel's alone."""
+    """Casts a float array to float32, so that the fallback adds no rounding error of its own."""
     return x.astype(mx.float32) if isinstance(x, mx.array) and x.dtype in FLOAT_TYPES else x

@@ -1,4 +1,4 @@
-"""macOS starts a process with a limit of 256 open files, and each connection counts as one."""
+"""Raises the limit on open files, which macOS starts at 256 and which counts connections too."""
 
 import contextlib
 import resource
@@ -10,5 +10,5 @@ def raise_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _WANTED if hard == resource.RLIM_INFINITY else min(_WANTED, hard)
     if soft != resource.RLIM_INFINITY and soft < wanted:
-        with contextlib.suppress(OSError, ValueError):  # most runs do with the limit as it is
+        with contextlib.suppress(OSError, ValueError):  # most runs need no more than the default
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,4 +1,4 @@
-"""Facts about the device that MLX computes on, and its set-up for a run."""
+"""Describes the device that MLX computes on, and sets it up for a run."""
 
 import contextlib
 import functools
@@ -15,11 +15,13 @@ from pmetal.ops import descriptors
 
 log = logging.getLogger(__name__)
 
-CACHE_SHARE = 16  # freed buffers may keep one part in this many of the planned peak
+# MLX's cache of freed buffers is capped at the planned peak divided by this. Uncapped, it grows
+# until the machine stalls.
+CACHE_SHARE = 16
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
-# By controller (none in version 2): the files with the limit and the usage, and the line of
-# memory.stat that counts file pages, which the system gives back on demand.
+# For each cgroup controller (version 2 has no name): the limit's file, the usage's file, and the
+# key in memory.stat for file pages, which the system can reclaim.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -27,7 +29,7 @@ _CGROUP_FILES = {
 
 
 def on_gpu() -> bool:
-    """Whether MLX computes on an Apple GPU."""
+    """Says whether MLX computes on an Apple GPU."""
     return mx.metal.is_available() and mx.default_device().type == mx.gpu
 
 
@@ -37,7 +39,7 @@ def name() -> str:
 
 
 def working_set_bytes() -> int:
-    """The most that MLX's arrays should take, counting those that it holds already."""
+    """Returns the most memory that MLX's arrays should take, including what they hold already."""
     if on_gpu():
         return int(mx.device_info()["max_recommended_working_set_size"])
     free = min([psutil.virtual_memory().available, *_room_in_cgroups()])
@@ -49,7 +51,7 @@ def peak_bytes() -> int:
 
 
 def blas_gflops() -> float:
-    """The speed of a float32 matrix product on the CPU."""
+    """Measures the speed of a float32 matrix product on the CPU."""
     side = 768
     x = mx.ones((side, side))
     times = timeit.repeat(lambda: mx.eval(mx.matmul(x, x, stream=mx.cpu)), repeat=4, number=1)
@@ -57,11 +59,11 @@ def blas_gflops() -> float:
 
 
 def prepare(planned_bytes: int, wire: bool = True) -> None:
-    """Caps MLX's cache of freed buffers, which otherwise grows until the machine stalls."""
+    """Sets MLX's cache limit, the limit on open files and, on a Mac, the wired limit."""
     mx.set_cache_limit(planned_bytes // CACHE_SHARE)
     descriptors.raise_limit()  # an episode of a task app takes two connections
     if on_gpu():
-        # Otherwise macOS pages the weights out between passes. 0 wires nothing, as MLX starts.
+        # Wiring stops macOS from paging the weights out between passes. MLX's default is 0.
         mx.set_wired_limit(working_set_bytes() if wire else 0)
     elif blas.load() == blas.REFERENCE:
         _warn_of_slow_blas()
@@ -77,7 +79,7 @@ def _warn_of_slow_blas() -> None:
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    """Bytes left under each memory limit on this process: its own group's, and those above."""
+    """Yields the bytes left under the memory limit of this process's cgroup and its ancestors."""
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
         _, controller, path = line.split(":", 2)
         if controller not in _CGROUP_FILES:

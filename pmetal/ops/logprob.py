@@ -1,4 +1,4 @@
-"""The chosen token's log-prob and the entropy of softmax(logits / temperature), in float32."""
+"""Computes a token's log-prob and the entropy of softmax(logits / temperature), in float32."""
 
 from typing import Any
 
@@ -15,10 +15,10 @@ LOWEST = -1e30  # stands in for a masked logit, since 0 * inf is NaN
 def token_logprobs(
     logits: mx.array, tokens: mx.array, temperature: float, with_gradient: bool = False
 ) -> list[mx.array]:
-    """For logits [rows, vocab] of any float type: log-probs [rows] and entropies [rows].
+    """Returns log-probs [rows] and entropies [rows], for logits [rows, vocab] of any float type.
 
-    `with_gradient` adds the backward pass: d log-prob / d logits, [rows, vocab], in their type.
-    The kernel has no derivative of its own, so call this inside an `mx.custom_function`.
+    `with_gradient` adds a third result: d log-prob / d logits, in the logits' shape and type. MLX
+    cannot differentiate the kernel, so call this inside an `mx.custom_function`.
     """
     function = dispatch.choose(KERNEL, variant(logits.dtype, with_gradient))
     return (function if logits.size else fallback)(logits, tokens, temperature, with_gradient)
@@ -67,20 +67,20 @@ def fallback(
 
 
 def shift(logits: mx.array, temperature: mx.array) -> mx.array:
-    """Tempered logits in float32, with each row's largest at 0."""
+    """Returns (logits - the row's maximum) / temperature, in float32."""
     x = logits.astype(mx.float32)
     return mx.maximum((x - x.max(-1, keepdims=True)) / temperature, LOWEST)
 
 
 def as_lanes(x: mx.array, fill: float) -> mx.array:
-    """[rows, vocab] -> [rows, depth, LANES]: token i is in lane i % LANES."""
+    """Pads and reshapes [rows, vocab] to [rows, depth, LANES]. Token i is in lane i % LANES."""
     if short := -x.shape[1] % LANES:
         x = mx.pad(x, [(0, 0), (0, short)], constant_values=fill)
     return x.reshape(x.shape[0], x.shape[1] // LANES, LANES)
 
 
 def lane_sums(x: mx.array) -> mx.array:
-    """On the CPU, one float32 sum over a whole vocabulary is off by 2e-4; two stages are not."""
+    """Sums each lane. On a CPU, a single float32 sum over a vocabulary would be off by 2e-4."""
     return as_lanes(x, 0).sum(1)
 
 

@@ -1,4 +1,4 @@
-"""Finds the Metal source, and launches it."""
+"""Loads the kernels' Metal source, and launches them."""
 
 import functools
 from dataclasses import dataclass
@@ -7,7 +7,9 @@ from typing import Any, Self
 
 import mlx.core as mx
 
-_BODY = "// ---- kernel body ----\n"  # above it, functions; below it, what MLX gives a signature
+# Each source file has its functions above this line, and below it the kernel's body, for which MLX
+# writes the signature.
+_BODY = "// ---- kernel body ----\n"
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def launch(
     threads: int,
     groups: tuple[int, int],
 ) -> list[mx.array]:
-    """Runs a y by z grid of threadgroups. MLX first copies an input that is not row-contiguous."""
+    """Launches a grid of `groups` threadgroups. MLX copies any input that is not row-contiguous."""
     return _build(variant.kernel, tuple(inputs), tuple(outputs))(
         inputs=list(inputs.values()),
         template=list(variant.template),
@@ -59,7 +61,7 @@ def launch(
 @functools.cache
 def _build(kernel: str, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Any:
     header, body = source(kernel).split(_BODY)
-    options = {"math_mode": "safe"}  # masked logits are infinite, and a NaN has to show
+    options = {"math_mode": "safe"}  # fast math would drop infinities and NaNs
     return mx.fast.metal_kernel(
         f"pmetal_{kernel}", inputs, outputs, body, header, compile_options=options
     )

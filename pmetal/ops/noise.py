@@ -1,4 +1,4 @@
-"""Randomness as a pure function of a key and a counter, so that no draw depends on another."""
+"""Counter-based random numbers: each depends on a key and a counter, not on earlier draws."""
 
 import hashlib
 
@@ -6,17 +6,17 @@ import mlx.core as mx
 
 
 def key_of(*parts: int | str | tuple[int, ...]) -> int:
-    """A 64-bit key for whatever `parts` name: a row, a token, a layer."""
+    """Hashes `parts`, such as a seed and a token's position, to a 64-bit key."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
 def as_words(keys: list[int]) -> mx.array:
-    """[keys, 2] uint32: each key's low and high halves."""
+    """Splits each key into its low and high halves, as uint32 [keys, 2]."""
     return mx.array([[key & 0xFFFFFFFF, key >> 32] for key in keys], mx.uint32)
 
 
 def random_bits(keys: mx.array, counters: mx.array) -> mx.array:
-    """uint32 noise for keys [..., 2] and uint32 counters [..., n]. `sample.metal` has the same."""
+    """Returns uint32 noise for keys [..., 2] and counters [..., n], as `sample.metal` does."""
     return _mix(_mix(counters ^ keys[..., :1]) ^ keys[..., 1:])
 
 

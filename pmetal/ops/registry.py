@@ -4,7 +4,7 @@ from pmetal.errors import InputError
 from pmetal.ops import attention, device, dispatch, logprob, sample
 
 KERNELS = {"logprob": logprob.KERNEL, "sample": sample.KERNEL, "attention": attention.KERNEL}
-FALLBACK = "twin"  # as summary.json and `pmetal doctor` spell it
+FALLBACK = "twin"  # the spelling in summary.json and in `pmetal doctor --json`
 
 
 def check_kernels() -> None:
@@ -14,7 +14,7 @@ def check_kernels() -> None:
 
 
 def choices() -> dict[str, str]:
-    """For each kernel, "metal", or `FALLBACK` if any call has gone to plain MLX."""
+    """Maps each kernel to "metal", or to `FALLBACK` if any call has used its fallback."""
     check_kernels()
     unused = {*dispatch.replaced, *dispatch.declined} if device.on_gpu() else KERNELS
     return {name: FALLBACK if name in unused else "metal" for name in KERNELS}

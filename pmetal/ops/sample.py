@@ -1,7 +1,8 @@
-"""Draws a token for each row of logits, with keyed noise, and gives its log-prob.
+"""Samples a token from each row of logits, with counter-based noise, and returns its log-prob.
 
-The Gumbel-max trick, in two stages: first a lane of the vocabulary by its total probability, then
-a token within that lane. The draw is exact, and needs some 800 noise values in place of 150,000.
+It uses the Gumbel-max trick twice. The vocabulary is split into interleaved lanes; a lane is
+sampled by its total probability, and then a token within it. The sample is exact, and needs about
+800 noise values instead of 150,000.
 """
 
 from typing import Any
@@ -18,10 +19,11 @@ from pmetal.ops.noise import gumbel
 def sample_tokens(
     logits: mx.array, keys: mx.array, temperatures: mx.array, cutoffs: mx.array | None = None
 ) -> list[mx.array]:
-    """For logits [rows, vocab] of any float type: tokens (int32) and log-probs (float32), [rows].
+    """Returns int32 tokens [rows] and float32 log-probs [rows], for logits [rows, vocab].
 
-    `keys` is [rows, 2] uint32. `temperatures` (above 0) and `cutoffs` are float32 [rows]. A logit
-    below its row's cutoff is never drawn, and still counts in the log-prob's normaliser.
+    `keys` is uint32 [rows, 2]. `temperatures` (above 0) and `cutoffs` are float32 [rows]. A token
+    whose logit is below its row's cutoff is never sampled, but still counts in the log-prob's
+    normaliser. A row with a NaN or +inf logit gets a log-prob that is not finite.
     """
     function = dispatch.choose(KERNEL, variant(logits.dtype, cutoffs is not None))
     return (function if logits.size else fallback)(logits, keys, temperatures, cutoffs)
@@ -41,7 +43,7 @@ def fused(
             "logits": logits,
             "keys": keys,
             "temperatures": temperatures,
-            "cutoffs": temperatures if cutoffs is None else cutoffs,  # bound, even if never read
+            "cutoffs": temperatures if cutoffs is None else cutoffs,  # unread, but must be bound
         },
         outputs={"tokens": ((rows,), mx.int32), "logprobs": ((rows,), mx.float32)},
         threads=LANES,

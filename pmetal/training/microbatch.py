@@ -1,27 +1,31 @@
-"""Cuts a minibatch into passes that fit in memory. That changes the gradient only by rounding."""
+"""Splits a minibatch into micro-batches that fit in memory, for gradient accumulation."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 
-from pmetal.memory.plan import JOIN_UP_TO, pass_limit
+from pmetal.memory.plan import MERGE_UP_TO, micro_batch_limit
 from pmetal.models.pack import Tree
 from pmetal.objective.batch import Sample
 from pmetal.records import Group, Turn
 
 
 def microbatches(samples: Sequence[Sample], limit: int) -> list[list[Sample]]:
-    """`limit` is in token positions. A completion is never divided, even if it is longer."""
-    passes: list[list[Sample]] = []
+    """Returns micro-batches of at most `limit` tokens, counting a shared prompt once.
+
+    A completion is never split, even if it is longer. The split changes the gradient only by
+    rounding.
+    """
+    micro_batches: list[list[Sample]] = []
     used = 0
     for group, members in _by_group(samples):
-        for part in _parts(members, min(limit, pass_limit(len(group.prompt.ids)))):
+        for part in _parts(members, min(limit, micro_batch_limit(len(group.prompt.ids)))):
             size = _size(part)
-            if not passes or used + size > min(limit, JOIN_UP_TO):
-                passes.append([])
+            if not micro_batches or used + size > min(limit, MERGE_UP_TO):
+                micro_batches.append([])
                 used = 0
-            passes[-1] += part
+            micro_batches[-1] += part
             used += size
-    return passes
+    return micro_batches
 
 
 def turns_by_group(samples: Sequence[Sample]) -> list[tuple[Group, list[Turn]]]:
@@ -38,6 +42,7 @@ def _by_group(samples: Sequence[Sample]) -> Iterator[tuple[Group, list[Sample]]]
 
 
 def _parts(members: list[Sample], limit: int) -> list[list[Sample]]:
+    """Splits one group's samples into parts of at most `limit` tokens. Each repeats the prompt."""
     if _size(members) <= limit:
         return [members]
     parts = [members[:1]]

@@ -17,7 +17,7 @@ CHIP = {"device_name": "Emulated Apple GPU", "max_recommended_working_set_size":
 
 
 class _Overlay(SimpleNamespace):
-    """`mlx.core` with a few names replaced, for one of our modules alone: mlx-lm sees the CPU."""
+    """`mlx.core` with a few names replaced. It patches one module, so mlx-lm still sees the CPU."""
 
     def __getattr__(self, name):
         return getattr(mx, name)
@@ -35,7 +35,7 @@ def pretend_mac(**replaced):
 
 
 def forget_choices():
-    """As in a new process."""
+    """Resets the choice of kernels to that of a new process."""
     dispatch._passed.clear()
     dispatch.replaced.clear()
     dispatch.declined.clear()
@@ -44,11 +44,11 @@ def forget_choices():
 
 @contextlib.contextmanager
 def as_gpu(with_checks=False):
-    """Inside, pmetal believes that it is on a Mac and runs its kernels: emulated, or for real.
+    """Makes pmetal run its Metal kernels: on a Mac's GPU, or else in the emulator.
 
-    Yields a Counter of launches by kernel. Each kernel is taken to be right and twice as fast as
-    its fallback; `with_checks` has it checked first, as on a user's machine. A KV buffer that MLX
-    would have to copy is an AssertionError.
+    Yields a Counter of launches by kernel. Each kernel is assumed to be right and twice as fast as
+    its fallback; with `with_checks`, its results are checked first, as on a user's machine. A KV
+    buffer that MLX would have to copy raises an AssertionError.
     """
     launches = collections.Counter()
     launch = metal.launch
@@ -69,7 +69,7 @@ def as_gpu(with_checks=False):
             stack.enter_context(pretend_mac())
             patch(metal, "mx", _Overlay(fast=SimpleNamespace(metal_kernel=EmulatedKernel)))
         if not with_checks:
-            patch(dispatch, "_recall", lambda variant: dispatch.KernelCheck(None, 0.0, 2.0))
+            patch(dispatch, "_cached_check", lambda variant: dispatch.KernelCheck(None, 0.0, 2.0))
         cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         patch(dispatch, "cache_folder", lambda: cache)
         patch(check, "speedup", lambda kernel, variant: 2.0)

@@ -98,7 +98,7 @@ def _library(cpp: str, flags: list[str], lint: bool) -> Path:
             )
             _run(
                 ["gcc", "-shared", code, "-lm", "-o", built]
-            )  # apart, so with no sanitizer's runtime
+            )  # linked separately, to leave out the sanitizer's runtime
             Path(built).replace(library)
     return library
 

@@ -1,4 +1,4 @@
-"""Stands in for `mx.fast.metal_kernel`."""
+"""An emulated replacement for `mx.fast.metal_kernel`."""
 
 import ctypes
 import functools
@@ -11,7 +11,7 @@ from tests.emulator.compiler import KernelError, build, machine
 
 
 class EmulatedKernel:
-    """Unlike the real one it evaluates its inputs, so it cannot run under `mx.compile`."""
+    """Runs a kernel on the CPU. It evaluates its inputs, so it cannot run under `mx.compile`."""
 
     def __init__(self, name, input_names, output_names, source, header="", compile_options=None):
         assert compile_options in (None, {"math_mode": "safe"}), "only IEEE arithmetic is emulated"
@@ -70,7 +70,7 @@ def _shape_of_same_kind(x):
 
 @functools.cache
 def _program(definition, kinds, output_dtypes, template):
-    """MLX writes the signature itself: exporting a call traces it, which needs no GPU."""
+    """Compiles the source that MLX generates. Exporting a call yields that source with no GPU."""
     kernel = mx.fast.metal_kernel(*definition)
 
     def call(*inputs):

@@ -1,19 +1,19 @@
-"""A random model's text does not repeat, so by the clock no draft would be worth its cost."""
+"""Forces speculation in tests. A random model's drafts would never be worth their cost."""
 
 from pmetal.commands import engine
 from pmetal.engine.speculative.speculation import Speculation
 
 
 class Eager(Speculation):
-    """Checks every guess, whatever the clock says; on and off by turns if `rests`."""
+    """Verifies every draft token, whatever it costs. With `pauses`, it pauses regularly."""
 
-    def __init__(self, drafter, most, rests=False):
+    def __init__(self, drafter, most, pauses=False):
         super().__init__(drafter, most)
-        self.rests, self.asked = rests, 0
+        self.pauses, self.asked = pauses, 0
 
     def is_on(self):
         self.asked += 1
-        return not self.rests or self.asked % 7 < 3
+        return not self.pauses or self.asked % 7 < 3
 
     def _costs(self):
         return 1.0, 0.0

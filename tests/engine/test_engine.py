@@ -12,7 +12,7 @@ from tests.emulator import as_gpu
 from tests.naive import finish, naive_logprobs, random_ids, tiny_engine, tiny_policy
 from tests.tiny import FAMILIES, PLAIN_FAMILY
 
-STOPS = range(0, 288, 24)  # so that rows end at all sorts of lengths
+STOPS = range(0, 288, 24)  # many stop tokens, so that sequences end at varied lengths
 
 
 def requests(prompt_lengths=(3, 13, 6), size=3, max_tokens=14, **sampling):
@@ -28,20 +28,20 @@ def requests(prompt_lengths=(3, 13, 6), size=3, max_tokens=14, **sampling):
     ]
 
 
-def gap(policy, rows, temperature=1.0):
-    """The sampler's log-probs against those of the whole model with no cache."""
-    exact = [naive_logprobs(policy.model, row.turn, temperature) for row in rows]
-    return np.abs(np.concatenate(exact) - np.concatenate([row.logprobs for row in rows]))
+def gap(policy, seqs, temperature=1.0):
+    """Returns how far the sampled log-probs are from those of the model with no KV cache."""
+    exact = [naive_logprobs(policy.model, seq.turn, temperature) for seq in seqs]
+    return np.abs(np.concatenate(exact) - np.concatenate([seq.logprobs for seq in seqs]))
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, PLAIN_FAMILY])
-def test_a_ragged_batch_equals_single_rows_equals_no_cache(family):
+def test_a_ragged_batch_equals_single_sequences_equals_no_cache(family):
     policy, asked = tiny_policy(family), requests(temperature=0.6)
     batch = finish(tiny_engine(policy, STOPS), asked)
     singles = [finish(tiny_engine(policy, STOPS), [request])[0] for request in asked]
     crowded = finish(tiny_engine(policy, STOPS, max_seqs=4, prefill_tokens=5), asked)
     assert [r.ids for r in batch] == [r.ids for r in singles] == [r.ids for r in crowded]
-    assert {row.finish for row in batch} == {"stop", "length"}
+    assert {seq.finish for seq in batch} == {"stop", "length"}
     assert gap(policy, batch + crowded, 0.6).max() < 1e-4
 
 
@@ -50,52 +50,52 @@ def test_a_ragged_batch_equals_single_rows_equals_no_cache(family):
 @pytest.mark.parametrize(("dtype", "bits"), [("bfloat16", None), ("bfloat16", 4), ("float32", 4)])
 def test_low_precision_models_decode_as_they_do_with_no_cache(family, dtype, bits):
     policy = tiny_policy(family, dtype, bits)
-    rows = finish(tiny_engine(policy, STOPS), requests(size=2))
-    assert gap(policy, rows).mean() < (1e-4 if dtype == "float32" else 0.05)
+    seqs = finish(tiny_engine(policy, STOPS), requests(size=2))
+    assert gap(policy, seqs).mean() < (1e-4 if dtype == "float32" else 0.05)
 
 
 def test_samples_differ_and_a_key_repeats():
     policy = tiny_policy()
     first, again = (finish(tiny_engine(policy), requests()) for _ in range(2))
-    assert len({tuple(row.ids) for row in first}) == len(first)
-    assert [row.turn for row in first] == [row.turn for row in again]
+    assert len({tuple(seq.ids) for seq in first}) == len(first)
+    assert [seq.turn for seq in first] == [seq.turn for seq in again]
 
 
-def test_a_prompt_is_read_once_and_finished_rows_leave_the_batch():
+def test_a_prompt_is_prefilled_once_and_finished_sequences_leave_the_batch():
     engine = tiny_engine(tiny_policy(), STOPS)
-    rows = finish(engine, requests(size=8))
-    # A row that stops has had one more position queued, before its stop token was read.
-    assert engine.counts.positions <= 3 + 13 + 6 + sum(len(row.ids) for row in rows)
+    seqs = finish(engine, requests(size=8))
+    # Decoding runs one token ahead, so a finished sequence wastes one token.
+    assert engine.counts.positions <= 3 + 13 + 6 + sum(len(seq.ids) for seq in seqs)
     assert engine.counts.passes == 14
     assert engine.runner.nbytes == 0
 
 
 def test_the_stop_token_is_kept_and_nothing_follows_it():
-    for row in finish(tiny_engine(tiny_policy(), STOPS), requests()):
-        assert not set(row.ids[:-1]) & set(STOPS)
-        assert (row.ids[-1] in STOPS) == (row.finish == "stop")
+    for seq in finish(tiny_engine(tiny_policy(), STOPS), requests()):
+        assert not set(seq.ids[:-1]) & set(STOPS)
+        assert (seq.ids[-1] in STOPS) == (seq.finish == "stop")
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
-def test_rows_join_and_leave_while_it_runs_without_changing_the_others(family):
+def test_sequences_join_and_leave_while_it_runs_without_changing_the_others(family):
     policy, asked = tiny_policy(family), requests()
-    expected = [row.ids for row in finish(tiny_engine(policy), asked)]
-    engine, rows = tiny_engine(policy), []
+    expected = [seq.ids for seq in finish(tiny_engine(policy), asked)]
+    engine, seqs = tiny_engine(policy), []
     for request in asked:
-        rows.append(engine.submit(request))
+        seqs.append(engine.submit(request))
         engine.step()
         engine.step()
-    engine.cancel(rows[-2])
+    engine.cancel(seqs[-2])
     finish(engine, [])
-    assert rows.pop(-2).finish == "cancelled"
-    assert [row.ids for row in rows] == expected[:-2] + expected[-1:]
+    assert seqs.pop(-2).finish == "cancelled"
+    assert [seq.ids for seq in seqs] == expected[:-2] + expected[-1:]
     assert engine.runner.nbytes == 0
 
 
 def test_the_byte_budget_bounds_the_cache():
     token_bytes = 2 * 2 * 2 * 32 * 4
     engine = tiny_engine(tiny_policy(), kv_bytes=80 * token_bytes, token_bytes=token_bytes)
-    assert all(row.finish for row in finish(engine, requests(size=6)))
+    assert all(seq.finish for seq in finish(engine, requests(size=6)))
     assert 40 * token_bytes < engine.counts.kv_bytes <= 80 * token_bytes
 
 
@@ -115,23 +115,23 @@ def test_quantised_kv_is_smaller_from_the_first_token(bits, share, most_gap):
     policy = tiny_policy(dtype="bfloat16", head_dim=64)
     plain, small = tiny_engine(policy), tiny_engine(policy, kv_bits=bits)
     finish(plain, requests())
-    rows = finish(small, requests())
+    seqs = finish(small, requests())
     assert small.counts.kv_bytes <= share * plain.counts.kv_bytes
-    assert 0 < gap(policy, rows).mean() < most_gap
+    assert 0 < gap(policy, seqs).mean() < most_gap
 
 
 @pytest.mark.parametrize("sampling", [{"top_k": 3}, {"top_p": 0.3}, {"top_k": 9, "top_p": 0.5}])
 def test_top_k_and_top_p_bound_the_choice_and_not_the_logprob(sampling):
     policy = tiny_policy()
-    rows = finish(tiny_engine(policy), requests([4], size=200, max_tokens=1, **sampling))
-    shares = np.array(mx.softmax(policy.model(mx.array([rows[0].turn.context]))[0, -1]))
+    seqs = finish(tiny_engine(policy), requests([4], size=200, max_tokens=1, **sampling))
+    shares = np.array(mx.softmax(policy.model(mx.array([seqs[0].turn.context]))[0, -1]))
     best = np.argsort(-shares)[: sampling.get("top_k")]
     before = (np.cumsum(shares[best]) - shares[best]) / shares[best].sum()
-    assert {row.ids[0] for row in rows} == set(best[before < sampling.get("top_p", 1)].tolist())
-    assert gap(policy, rows[:5]).max() < 1e-4
+    assert {seq.ids[0] for seq in seqs} == set(best[before < sampling.get("top_p", 1)].tolist())
+    assert gap(policy, seqs[:5]).max() < 1e-4
 
 
-def test_temperature_zero_is_greedy_beside_rows_that_sample():
+def test_temperature_zero_is_greedy_beside_sequences_that_sample():
     policy = tiny_policy()
     greedy, *_ = finish(tiny_engine(policy), requests([5], 1, temperature=0) + requests([5], 2))
     logits = policy.model(mx.array([greedy.turn.context + greedy.turn.ids]))[0, 4:-1]
@@ -145,9 +145,9 @@ def test_a_later_turn_prefills_only_what_is_new(family):
     (first,) = finish(engine, [replace(requests([20], 1)[0], cache_prefix=True)])
     follow_up = Request(Prompt(first.turn.context + first.turn.ids + (7, 8), ""), 1, 1)
     before = engine.counts.positions
-    rows = finish(engine, [follow_up])
+    seqs = finish(engine, [follow_up])
     assert engine.counts.positions - before == 3
-    assert gap(policy, rows).max() < 1e-4
+    assert gap(policy, seqs).max() < 1e-4
 
     engine.restart()
     finish(engine, [follow_up])
@@ -155,12 +155,12 @@ def test_a_later_turn_prefills_only_what_is_new(family):
 
 
 @pytest.mark.parametrize("length", [270, pytest.param(4000, marks=pytest.mark.slow)])
-def test_a_long_rollout_carries_no_more_than_a_short_one(length):
+def test_a_long_rollout_keeps_no_larger_graph_than_a_short_one(length):
     engine = tiny_engine(tiny_policy("qwen3_5", lora=False))  # with both KV and recurrent state
-    row = engine.submit(requests([5], 1, max_tokens=length + 5)[0])
+    seq = engine.submit(requests([5], 1, max_tokens=length + 5)[0])
 
     def carried(tokens):
-        while len(row.ids) < tokens:
+        while len(seq.ids) < tokens:
             engine.step()
         mx.synchronize()
         graph = io.StringIO()
@@ -178,12 +178,12 @@ def test_the_model_must_be_in_eval_mode():
 
 
 @pytest.mark.parametrize("kv_bits", [None, 4])
-def test_the_metal_kernels_write_what_the_fallbacks_write(kv_bits):
+def test_the_metal_kernels_sample_the_same_tokens_as_the_fallbacks(kv_bits):
     policy, asked = tiny_policy("gemma3_text"), requests([3, 9], 2, max_tokens=4, top_k=50)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dispatch, "choose", lambda kernel, variant: kernel.fallback)
         expected = finish(tiny_engine(policy, kv_bits=kv_bits), asked)
     with as_gpu() as launches:
-        rows = finish(tiny_engine(policy, kv_bits=kv_bits), asked)
+        seqs = finish(tiny_engine(policy, kv_bits=kv_bits), asked)
     assert launches["sample"] and launches["attention"]
-    assert [row.ids for row in rows] == [row.ids for row in expected]
+    assert [seq.ids for seq in seqs] == [seq.ids for seq in expected]

@@ -10,7 +10,7 @@ from pmetal.engine.scheduler import Budget
 from pmetal.engine.sequence import Prefix, Request, Sequence
 from pmetal.engine.speculative.draft_model import ModelDrafter
 from pmetal.engine.speculative.ngram import NgramDrafter
-from pmetal.engine.speculative.speculation import Guess, Speculation
+from pmetal.engine.speculative.speculation import DraftToken, Speculation
 from pmetal.errors import InputError
 from pmetal.models.chat import Chat
 from pmetal.records import Prompt
@@ -21,18 +21,18 @@ from tests.tiny import checkpoint
 
 
 class Oracle:
-    """Knows what plain decoding writes. With `wrong`, it never says so."""
+    """Proposes the tokens that decoding without speculation gave or, with `wrong`, other ones."""
 
-    def __init__(self, rows, wrong=False):
-        self.truth, self.wrong = {row.request.key: row.ids for row in rows}, wrong
+    def __init__(self, seqs, wrong=False):
+        self.truth, self.wrong = {seq.request.key: seq.ids for seq in seqs}, wrong
 
-    def guess(self, rows, most):
+    def propose(self, seqs, most):
         ahead = (
-            self.truth[r.request.key][len(r.ids) :][:n] for r, n in zip(rows, most, strict=True)
+            self.truth[r.request.key][len(r.ids) :][:n] for r, n in zip(seqs, most, strict=True)
         )
-        return [[Guess((token + self.wrong) % 256, 0) for token in ids] for ids in ahead]
+        return [[DraftToken((token + self.wrong) % 256, 0) for token in ids] for ids in ahead]
 
-    def release(self, row):
+    def release(self, seq):
         pass
 
 
@@ -49,27 +49,27 @@ def model_drafter(family="llama", seed=1):
         ("llama", 4, {"temperature": 0.6, "top_k": 4, "top_p": 0.9}),
     ],
 )
-def test_speculation_writes_what_plain_decoding_writes(drafter, family, kv_bits, sampling):
+def test_speculation_does_not_change_the_sampled_tokens(drafter, family, kv_bits, sampling):
     policy, asked = tiny_policy(family), requests(max_tokens=24, size=2, **sampling)
     plain = finish(tiny_engine(policy, STOPS, kv_bits), asked)
     make = {"lookup": NgramDrafter, "model": model_drafter, "wrong": lambda: Oracle(plain, True)}
-    speculation = Eager(make[drafter](), 3, rests=family == "llama")
+    speculation = Eager(make[drafter](), 3, pauses=family == "llama")
     engine = tiny_engine(policy, STOPS, kv_bits, speculation, max_seqs=4)
-    rows = finish(engine, asked) + finish(engine, asked)
+    seqs = finish(engine, asked) + finish(engine, asked)
     assert engine.counts.drafted > 20
     if drafter != "model":  # an unrelated random model is right only by chance
         assert (engine.counts.accepted == 0) == (drafter == "wrong")
-    assert [row.ids for row in rows] == [row.ids for row in plain] * 2
-    for row, expected in zip(rows, plain, strict=False):
-        assert row.logprobs == pytest.approx(expected.logprobs, abs=1e-4 if not kv_bits else 0.05)
+    assert [seq.ids for seq in seqs] == [seq.ids for seq in plain] * 2
+    for seq, expected in zip(seqs, plain, strict=False):
+        assert seq.logprobs == pytest.approx(expected.logprobs, abs=1e-4 if not kv_bits else 0.05)
 
 
-@pytest.mark.parametrize("rests", [False, True])
-def test_a_draft_model_with_the_policys_weights_and_noise_is_always_right(rests):
-    engine = tiny_engine(tiny_policy(), speculation=Eager(model_drafter("qwen3", 0), 3, rests))
+@pytest.mark.parametrize("pauses", [False, True])
+def test_a_draft_model_with_the_policys_weights_and_noise_is_always_right(pauses):
+    engine = tiny_engine(tiny_policy(), speculation=Eager(model_drafter("qwen3", 0), 3, pauses))
     finish(engine, requests(max_tokens=41))
     assert engine.metrics()["speculative/acceptance_rate"] == 1
-    assert rests or engine.counts.passes == 1 + 10
+    assert pauses or engine.counts.passes == 1 + 10
 
 
 def test_lookup_drafts_from_the_problems_earlier_rollouts():
@@ -82,7 +82,7 @@ def test_lookup_drafts_from_the_problems_earlier_rollouts():
 
 
 @pytest.mark.usefixtures("on_cpu")  # on an idle GPU, a wrong draft costs next to nothing
-def test_drafting_dies_down_when_it_does_not_pay():
+def test_drafting_pauses_when_it_loses_time():
     policy, asked = tiny_policy(), requests([5], size=2, max_tokens=300)
     plain = finish(tiny_engine(policy), asked)
     engine = tiny_engine(policy, speculation=Speculation(Oracle(plain, wrong=True), 3))
@@ -90,16 +90,16 @@ def test_drafting_dies_down_when_it_does_not_pay():
     assert 0 < engine.counts.drafted < 0.1 * 3 * 600
 
 
-def test_a_kind_of_guess_earns_its_place_in_a_full_batch_without_being_drafted():
+def test_acceptance_rates_are_learnt_from_proposals_that_are_not_verified():
     prompt = Prompt((1,), "")
-    rows = [Sequence(Request(prompt, n, 99), Prefix(prompt), [7]) for n in range(16)]
-    known = [Sequence(row.request, row.prefix, [7] * 99) for row in rows]
+    seqs = [Sequence(Request(prompt, n, 99), Prefix(prompt), [7]) for n in range(16)]
+    known = [Sequence(seq.request, seq.prefix, [7] * 99) for seq in seqs]
     speculation = Speculation(Oracle(known), 3)
-    assert not any(speculation.draft(rows, queue_is_empty=True).values())
-    for row in rows:
-        row.ids.append(7)
-    speculation.settle(idle_s=0, pass_s=1)
-    assert all(speculation.draft(rows, queue_is_empty=True).values())
+    assert not any(speculation.draft(seqs, queue_is_empty=True).values())
+    for seq in seqs:
+        seq.ids.append(7)
+    speculation.record_pass(idle_s=0, pass_s=1)
+    assert all(speculation.draft(seqs, queue_is_empty=True).values())
 
 
 def test_the_lookup_index_is_bounded():
@@ -121,7 +121,7 @@ def test_a_draft_model_with_another_vocabulary_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("family", "notice"), [("qwen3_5", "recurrent"), ("gemma2", "plain route")]
+    ("family", "notice"), [("qwen3_5", "recurrent"), ("gemma2", "speculation are off")]
 )
 def test_a_model_that_cannot_speculate_says_so_in_one_line(family, notice, caplog):
     folder = checkpoint(family)

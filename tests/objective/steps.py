@@ -4,7 +4,7 @@ from pmetal.records import Completion, Group, Problem, Prompt, Turn
 
 
 def group(completions, prompt=(5, 6), limit=None, logprobs=None):
-    """`completions` are lists of ids. One that is `limit` long was truncated."""
+    """Builds a group from lists of token ids. A completion of `limit` tokens is truncated."""
     logprobs = logprobs or [[0.0] * len(ids) for ids in completions]
     return Group(
         Problem("question"),

@@ -73,7 +73,7 @@ def test_where_each_preset_clips(preset, ratio, advantage, slope):
     assert -gradient[0] == pytest.approx(slope, rel=1e-5)
 
 
-def test_gspo_judges_the_sequence_where_grpo_judges_each_token():
+def test_gspo_clips_the_sequence_where_grpo_clips_each_token():
     def moved(preset):
         batch = batch_of(PRESETS[preset], [2], [1])
         return (
@@ -94,7 +94,7 @@ def test_kl_is_zero_at_the_reference_and_pulls_towards_it():
     assert np.sign(-gradient).tolist() == [1, -1]
 
 
-def test_the_samplers_gap_is_a_weight_of_at_most_three():
+def test_the_samplers_importance_weight_is_capped_at_three():
     batch = batch_of(Algorithm(), [3], [3])
     sampler = [-2 - float(np.log(weight)) for weight in (0.5, 2)] + [-200.0]
     _, gradient, _ = differentiate([-2.0] * 3, batch, Algorithm(), sampler=sampler)

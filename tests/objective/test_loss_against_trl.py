@@ -27,7 +27,7 @@ def our_advantages(algorithm):
 
 
 def our_step(preset, variant):
-    """Each update's loss, each token's gradient, and how many tokens were clipped."""
+    """Returns each update's loss, each token's gradient, and the number of clipped tokens."""
     algorithm = replace(
         PRESETS[preset],
         beta=variant.beta,
@@ -91,5 +91,6 @@ def test_the_recorded_cases_reach_the_clip(preset, variant):
 
 def test_the_recorded_cases_reach_the_importance_cap():
     logprobs = cases.logprobs(cases.VARIANTS["sampler-gap"])
-    weights = np.exp(logprobs["old"] - logprobs["sampler"])[:12]  # the last group ties
+    # The last group has no reward variance.
+    weights = np.exp(logprobs["old"] - logprobs["sampler"])[:12]
     assert any(row[:n].max() > 3 for row, n in zip(weights, cases.LENGTHS, strict=False))

@@ -7,7 +7,7 @@ from tests.emulator import as_gpu
 
 @pytest.fixture(params=["fallback", "kernel"])
 def either(request):
-    """Runs a test of a public function twice, and checks that the second time used a kernel."""
+    """Runs a test with the fallback and then with the kernel, and checks that the kernel ran."""
     if request.param == "fallback":
         with mx.stream(mx.cpu):
             yield request.param

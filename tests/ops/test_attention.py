@@ -20,7 +20,7 @@ def store(random, shape, dtype, bits, group):
 
 
 def rows_of(kv, table):
-    """For each query, its keys and values as one array [2, kv heads, length, size]."""
+    """Returns each query's keys and values, as one array [2, kv heads, length, size]."""
 
     def widen(data, *factors):
         factors = [x.astype(mx.float32) for x in factors]
@@ -83,7 +83,7 @@ def test_sixteen_bit_types_are_right_to_their_rounding(either, dtype, bits):
     check(case(dtype, 128, 2, (bits, bits)), roundings * mx.finfo(dtype).eps)
 
 
-def test_one_row_of_one_position_with_tiny_buffers(either):
+def test_one_sequence_of_one_position_with_tiny_buffers(either):
     random, table = np.random.default_rng(1), SlotTable([0], [1])
     prefix, suffix = (store(random, (1, 1, 1, 32), mx.float32, 2, 32) for _ in range(2))
     check([mx.ones((1, 1, 32)), prefix, table, suffix, table, 0.2, None])
@@ -95,7 +95,7 @@ def test_large_scores_do_not_overflow(either):
     check(arguments, tolerance=1e-3)  # scores near 1,000 are rounded to 1e-4
 
 
-def test_one_reach_serves_layers_with_different_windows(either):
+def test_one_slot_table_serves_layers_with_different_windows(either):
     for window in (5, None, 60):
         check(case(window=window))
 

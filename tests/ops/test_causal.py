@@ -49,7 +49,7 @@ def test_tiles_give_the_values_and_gradients_of_the_definition(queries, keys, wi
         np.testing.assert_allclose(ours, right, atol=2e-5)
 
 
-def test_a_tile_reads_no_later_key_and_the_plan_counts_the_same(monkeypatch):
+def test_a_tile_attends_to_no_later_key_and_the_plan_counts_the_same(monkeypatch):
     assert shapes_computed(monkeypatch, 10, 13) == [(4, 7), (4, 11), (2, 13)]
     assert causal.unfused_scores(10, 13) == 4 * 7 + 4 * 11 + 2 * 13
 

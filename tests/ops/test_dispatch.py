@@ -51,7 +51,7 @@ def test_right_and_fast_kernels_are_chosen_in_silence(launches, caplog):
         (("", ""), 0.8, "0.80 times the speed"),
     ],
 )
-def test_a_failing_kernel_gives_way_to_its_fallback_with_one_line(
+def test_a_failing_kernel_is_replaced_by_its_fallback_with_one_line(
     mutate, monkeypatch, caplog, edit, speedup, reason
 ):
     mutate("logprob", *edit)
@@ -69,23 +69,23 @@ def test_a_failing_kernel_gives_way_to_its_fallback_with_one_line(
 
 
 def test_a_check_is_remembered_until_the_chip_mlx_or_the_source_changes(launches, mutate):
-    def is_tried():
+    def is_checked():
         forget_choices()
         launches.clear()
         dispatch.choose(logprob.KERNEL, logprob.variant(mx.float32, True))
         return bool(launches)
 
-    assert is_tried() and not is_tried()
+    assert is_checked() and not is_checked()
     with pretend_mac(device_info=lambda: {"device_name": "Apple M9"}):
-        assert is_tried()
+        assert is_checked()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mx, "__version__", "9.9")
-        assert is_tried()
+        assert is_checked()
     for record in dispatch.cache_folder().glob("kernels/*"):
         record.write_text('{"speedup": "fast"}')
-    assert is_tried() and not is_tried()
+    assert is_checked() and not is_checked()
     mutate("logprob", *WRONG)
-    assert is_tried()
+    assert is_checked()
 
 
 def test_an_unwritable_cache_does_not_stop_a_run(launches):

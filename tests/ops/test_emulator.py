@@ -1,4 +1,4 @@
-"""Each mutant breaks one rule of Metal's in a shipped kernel, and the emulator has to say which."""
+"""Breaks one of Metal's rules at a time in a kernel, and checks that the emulator names it."""
 
 import mlx.core as mx
 import pytest

@@ -1,4 +1,4 @@
-"""Whole steps of a tiny Qwen3, against TRL with PEFT from the same weights and completions."""
+"""Compares whole steps of a tiny Qwen3 with TRL and PEFT, on the same weights and completions."""
 
 import shutil
 from dataclasses import replace
@@ -48,7 +48,7 @@ def in_pefts_layout(tensors):
 
 
 def errors(folder, preset, normaliser_factor=1, **plan):
-    """The relative error of each update's unclipped gradient, and of the weights' change."""
+    """Returns the relative error of each update's unclipped gradient, and of the weight change."""
     policy = load_policy(folder, ModelSettings(model=str(folder), dtype="float32"))
     policy.add_lora(cases.LORA_R, cases.LORA_ALPHA, None, seed=0)
     start = {

@@ -56,7 +56,7 @@ def naive_gradients(policy, groups=GROUPS, advantages=ADVANTAGES):
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, PLAIN_FAMILY])
-def test_gradients_equal_the_naive_ones_however_the_work_is_cut(family):
+def test_gradients_equal_the_naive_ones_for_any_micro_batch_size(family):
     policy = tiny_policy(family)
     expected = naive_gradients(policy)
     for options in ({}, {"recompute": True}, {"micro_batch_tokens": 25}, {"micro_batch_tokens": 1}):
@@ -97,7 +97,7 @@ def test_each_turn_is_trained_in_the_context_that_it_was_sampled_in(family):
 
 
 @pytest.mark.parametrize(("micro_batch_tokens", "recomputed"), [(18, False), (17, True)])
-def test_an_episode_that_outgrows_the_planned_pass_is_checkpointed(
+def test_an_episode_that_exceeds_the_micro_batch_size_is_checkpointed(
     micro_batch_tokens, recomputed, monkeypatch
 ):
     turns = [Turn(random_ids(8, seed), (5, 6), ()) for seed in range(2)]
@@ -183,10 +183,13 @@ def test_a_prompt_and_repeated_text_are_run_once():
 
 
 def test_a_group_with_equal_rewards_is_skipped_and_stays_in_the_normaliser():
-    policy, tied = tiny_policy(), [ADVANTAGES[0], [0.0, 0.0]]
-    expected = naive_gradients(policy, advantages=tied)
-    assert relative_error(fast_gradients(policy, advantages=tied), expected) < 2e-5
-    assert updater(policy).step(minibatches(GROUPS, tied, GRPO, 16), 1)["update/positions"] == 35
+    policy, no_variance = tiny_policy(), [ADVANTAGES[0], [0.0, 0.0]]
+    expected = naive_gradients(policy, advantages=no_variance)
+    assert relative_error(fast_gradients(policy, advantages=no_variance), expected) < 2e-5
+    assert (
+        updater(policy).step(minibatches(GROUPS, no_variance, GRPO, 16), 1)["update/positions"]
+        == 35
+    )
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -1,4 +1,4 @@
-"""Drafts with a small model. It samples with the policy's own noise, so the two tend to agree."""
+"""Proposes draft tokens with a small model."""
 
 import itertools
 import math
@@ -8,56 +8,57 @@ import mlx.core as mx
 from pmetal.engine.finite import not_finite
 from pmetal.engine.model_runner import ModelRunner
 from pmetal.engine.sampler import sample, to_host
-from pmetal.engine.sequence import Feed, Sequence
-from pmetal.engine.speculative.speculation import Guess
+from pmetal.engine.sequence import DecodeInput, Sequence
+from pmetal.engine.speculative.speculation import DraftToken
 from pmetal.records import shared_length
 
 
 class ModelDrafter:
+    """Samples from the draft model with the policy's own noise, so that the two often agree."""
+
     def __init__(self, runner: ModelRunner, vocab: int, chunk: int) -> None:
         """`vocab` is the tokenizer's size; either model's head may be padded beyond it."""
         self._runner, self._vocab, self._chunk = runner, vocab, chunk
-        self._read: dict[
-            Sequence, tuple[int, list[int]]
-        ] = {}  # ids in the cache, and guesses after
+        # For each sequence: how many of its tokens are in the KV cache, and the drafts after them.
+        self._cached: dict[Sequence, tuple[int, list[int]]] = {}
 
-    def guess(self, seqs: list[Sequence], most: list[int]) -> list[list[Guess]]:
+    def propose(self, seqs: list[Sequence], most: list[int]) -> list[list[DraftToken]]:
         room = {seq: count for seq, count in zip(seqs, most, strict=True) if count}
-        guesses: dict[Sequence, list[Guess]] = {seq: [] for seq in seqs}
-        unread = {seq: self._catch_up(seq) for seq in room}
-        while unread:
-            feeds = [
-                Feed(seq, len(seq.ids) + len(guesses[seq]) - len(ids), len(ids))
-                for seq, ids in unread.items()
+        guesses: dict[Sequence, list[DraftToken]] = {seq: [] for seq in seqs}
+        uncached = {seq: self._catch_up(seq) for seq in room}
+        while uncached:
+            inputs = [
+                DecodeInput(seq, len(seq.ids) + len(guesses[seq]) - len(ids), len(ids))
+                for seq, ids in uncached.items()
             ]
-            logits = self._decode(feeds, list(itertools.chain(*unread.values())))
-            last = mx.array(list(itertools.accumulate(feed.count for feed in feeds))) - 1
-            ends = [Feed(feed.seq, feed.start + feed.count - 1) for feed in feeds]
+            logits = self._decode(inputs, list(itertools.chain(*uncached.values())))
+            last = mx.array(list(itertools.accumulate(item.count for item in inputs))) - 1
+            ends = [DecodeInput(item.seq, item.start + item.count - 1) for item in inputs]
             sampled = to_host(*sample(logits[last, : self._vocab], ends))
-            for seq, (token, logprob) in zip(unread, sampled, strict=True):
+            for seq, (token, logprob) in zip(uncached, sampled, strict=True):
                 if not math.isfinite(logprob):
                     raise not_finite(self._runner.network.model, "The --draft-model's logits")
-                self._read[seq] = len(seq.ids), [guess.token for guess in guesses[seq]]
-                guesses[seq].append(Guess(token, int(math.exp(logprob) * 8)))
-            unread = {r: [guesses[r][-1].token] for r in unread if len(guesses[r]) < room[r]}
+                self._cached[seq] = len(seq.ids), [guess.token for guess in guesses[seq]]
+                guesses[seq].append(DraftToken(token, int(math.exp(logprob) * 8)))
+            uncached = {s: [guesses[s][-1].token] for s in uncached if len(guesses[s]) < room[s]}
         return list(guesses.values())
 
     def release(self, seq: Sequence) -> None:
-        self._read.pop(seq, None)
+        self._cached.pop(seq, None)
         self._runner.release(seq)
 
     def _catch_up(self, seq: Sequence) -> list[int]:
-        """The seq's newest ids, which are not in the cache. A long backlog is read here."""
-        while left := seq.prefix.length - self._runner.begin(seq.prefix):
+        """Brings the draft model's KV cache nearly up to date, and returns the ids it lacks."""
+        while left := seq.prefix.length - self._runner.start_prefill(seq.prefix):
             self._runner.prefill([(seq.prefix, min(left, self._chunk))])
-        read, guessed = self._read.get(seq, (0, []))
+        read, guessed = self._cached.get(seq, (0, []))
         read += shared_length(guessed, seq.ids[read:-1])
         while (backlog := len(seq.ids) - read - 1) > 1:
             count = min(backlog, self._chunk)
-            self._decode([Feed(seq, read, count)], seq.ids[read : read + count])
-            mx.eval(self._runner.arrays)  # and not the logits, which nothing needs
+            self._decode([DecodeInput(seq, read, count)], seq.ids[read : read + count])
+            mx.eval(self._runner.arrays)  # the logits are not needed, so they stay lazy
             read += count
         return seq.ids[read:]
 
-    def _decode(self, feeds: list[Feed], ids: list[int]) -> mx.array:
-        return self._runner.decode(feeds, mx.minimum(mx.array(ids), self._vocab - 1))
+    def _decode(self, inputs: list[DecodeInput], ids: list[int]) -> mx.array:
+        return self._runner.decode(inputs, mx.minimum(mx.array(ids), self._vocab - 1))

@@ -1,26 +1,28 @@
-"""Drafts from text already seen: the prompt, the seq, its siblings, the problem's past rollouts."""
+"""Proposes draft tokens by n-gram lookup, with no draft model."""
 
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 
 from pmetal.engine.sequence import Prefix, Sequence
-from pmetal.engine.speculative.speculation import Guess
+from pmetal.engine.speculative.speculation import DraftToken
 
 _ORDERS = (8, 5, 3, 2, 1)  # lengths of context to match, the longest first
-_TOKENS_A_PROBLEM = 16_384
-_TOKENS = 4_000_000  # in all: 16 MB
+_TOKENS_PER_PROMPT = 16_384
+_TOKENS = 4_000_000  # over all prompts, which is 16 MB
 
 
 class NgramDrafter:
+    """Looks up n-grams in the prompt, and in its current and earlier completions."""
+
     def __init__(self, limit: int = _TOKENS) -> None:
         self._limit = limit
         self.size = 0  # tokens of past rollouts that are kept
         self._past: OrderedDict[int, list[array[int]]] = OrderedDict()  # by the prompt's hash
-        self._tables: dict[Prefix, _Table] = {}  # only for prompts that are being sampled
+        self._tables: dict[Prefix, _NgramTable] = {}  # only for prompts that are being sampled
         self._indexed: dict[Sequence, int] = {}
 
-    def guess(self, seqs: list[Sequence], most: list[int]) -> list[list[Guess]]:
+    def propose(self, seqs: list[Sequence], most: list[int]) -> list[list[DraftToken]]:
         for seq in seqs:
             self._index(seq)
         return [
@@ -40,7 +42,7 @@ class NgramDrafter:
         self._past.move_to_end(problem)
         rollouts.append(array("i", seq.ids))
         self.size += len(seq.ids)
-        while sum(map(len, rollouts)) > _TOKENS_A_PROBLEM:
+        while sum(map(len, rollouts)) > _TOKENS_PER_PROMPT:
             self.size -= len(rollouts.pop(0))
         while self.size > self._limit:
             self.size -= sum(map(len, self._past.popitem(last=False)[1]))
@@ -48,7 +50,7 @@ class NgramDrafter:
     def _index(self, seq: Sequence) -> None:
         if seq.prefix not in self._tables:
             prompt = seq.prefix.prompt.ids
-            table = self._tables[seq.prefix] = _Table()
+            table = self._tables[seq.prefix] = _NgramTable()
             table.add((), prompt)
             for rollout in self._past.get(hash(prompt), ()):
                 table.add(prompt[-_ORDERS[0] :], rollout)
@@ -63,8 +65,8 @@ def _context(seq: Sequence, length: int) -> tuple[int, ...]:
     return (*seq.prefix.prompt.ids[-longest:], *own)[-longest:]
 
 
-class _Table:
-    """What followed each short run of tokens, and how often."""
+class _NgramTable:
+    """Counts how often each token followed each n-gram."""
 
     def __init__(self) -> None:
         self._next: dict[tuple[int, ...], dict[int, int]] = {}
@@ -74,11 +76,12 @@ class _Table:
             for order in _ORDERS:
                 if order <= len(context):
                     counts = self._next.setdefault(context[-order:], {})
-                    counts[token] = counts.pop(token, 0) + 1  # the latest goes last, and wins ties
+                    # Reinserted, so that the latest wins among equal counts.
+                    counts[token] = counts.pop(token, 0) + 1
             context = (*context, token)[-_ORDERS[0] :]
 
-    def follow(self, context: tuple[int, ...], most: int) -> list[Guess]:
-        guesses: list[Guess] = []
+    def follow(self, context: tuple[int, ...], most: int) -> list[DraftToken]:
+        guesses: list[DraftToken] = []
         while len(guesses) < most:
             order = next((n for n in _ORDERS if context[-n:] in self._next), 0)
             if not order:
@@ -86,6 +89,6 @@ class _Table:
             counts = self._next[context[-order:]]
             token = max(reversed(counts), key=counts.__getitem__)
             share = counts[token] / (sum(counts.values()) + 1)
-            guesses.append(Guess(token, (order, int(share * 4))))
+            guesses.append(DraftToken(token, (order, int(share * 4))))
             context = (*context, token)[-_ORDERS[0] :]
         return guesses
