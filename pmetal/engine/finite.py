@@ -14,7 +14,8 @@ class NotFinite(RunError):
 
 
 def uses_float16(model: nn.Module) -> bool:
-    return any(weight.dtype == mx.float16 for _, weight in tree_flatten(model.parameters()))
+    weights = dict(tree_flatten(model.parameters()))
+    return any(weight.dtype == mx.float16 for weight in weights.values())
 
 
 def not_finite(model: nn.Module, symptom: str) -> NotFinite:

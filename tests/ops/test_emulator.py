@@ -31,7 +31,7 @@ LINTED = pytest.mark.skipif(not CLANG, reason="only clang keeps address spaces a
         ("logprob", "first + i < vocab; i++", "first + i + 1 < vocab; i++", "never written"),
         ("logprob", "peaks[LANES / SIMD];", "peaks[8192];", "32 KB"),
         ("logprob", "slopes[i] = T(", "slopes[i] = float(", "error:"),
-        ("logprob", "const float coldness", "const double coldness", "poisoned"),
+        ("logprob", "const float inv_temp", "const double inv_temp", "poisoned"),
         ("logprob", "vocab - 1)", "int(vocab) - 1)", "ambiguous"),
         pytest.param(
             "logprob",
