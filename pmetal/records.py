@@ -1,7 +1,7 @@
-"""The data that crosses package borders, in the order in which a step makes it.
+"""The records that packages pass to one another, in the order in which a step makes them.
 
-Problem -> Prompt -> Group -> ScoredGroup. Nothing here holds a tensor, so all of it can go to a
-worker process, to another machine or into a checkpoint.
+Problem -> Prompt -> Group -> ScoredGroup. No record holds a tensor, so each can be sent to a worker
+process or another machine, or saved in a checkpoint. Checkpoints store the fields by name.
 """
 
 import statistics
@@ -11,23 +11,31 @@ from pathlib import Path
 from typing import Any
 
 Message = dict[str, Any]
-ImageSource = Path | bytes  # a file, or an encoded picture
+ImageSource = Path | bytes  # an image file's path, or its bytes
 Metrics = dict[str, float | None]
+
+ASK_FOR_LETTER = "Answer with the letter of the right option."  # ends a multiple-choice prompt
 
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """A dataset's row. The policy sees `prompt` and `images`, and nothing else."""
+    """A dataset's row. The policy sees only `prompt`, `system`, `tools` and `images`.
+
+    `prompt` keeps its white space as written. If its last message is the assistant's, that is a
+    prefill, which the model continues.
+    """
 
     prompt: str | list[Message]  # in messages, a part {"type": "image"} marks each image's place
-    gold: str | None = None
-    origin: str = ""  # for messages: "train.jsonl line 12"
+    gold: str | None = None  # the reference answer that `accuracy` compares with
+    origin: str = ""  # names the row in messages: "train.jsonl line 12"
     columns: Mapping[str, Any] = field(default_factory=dict)  # the row as written, for rewards
     images: tuple[ImageSource, ...] = ()
-    thinking: str | None = None  # with `reply`, what supervised training imitates
-    reply: str | None = None
+    thinking: str | None = None  # the reasoning that supervised training teaches before `reply`
+    reply: str | None = None  # the text of the last reply that supervised training teaches
     system: str | None = None  # the system prompt of a row whose `prompt` is text
-    tools: tuple[Message, ...] = ()  # that the prompt offers, in OpenAI's form
+    tools: tuple[Message, ...] = ()  # the tools that the prompt offers, in OpenAI's form
+    continuation: tuple[Message, ...] = ()  # the row's messages after `prompt`, ending in `reply`
+    is_chat: bool = False  # supervised training also teaches the assistant's turns in `prompt`
 
     @property
     def messages(self) -> list[Message]:
@@ -40,44 +48,44 @@ class Problem:
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """A problem as the model reads it."""
+    """A problem after the chat template and the tokenizer."""
 
     ids: tuple[int, ...]
     text: str
-    opens_thinking: bool = False  # the template ended inside a thinking block
+    opens_thinking: bool = False  # the prompt ends inside a thinking block
     images: tuple[ImageSource, ...] = ()  # one for each run of placeholders in `ids`
 
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """Ids that the policy wrote, the stop token included, and all that it had read before."""
+    """One assistant message: its token ids, with the stop token, and the context before them."""
 
     context: tuple[int, ...]
     ids: tuple[int, ...]
-    logprobs: tuple[float, ...]  # the sampler's: tempered, and before top-k and top-p
+    logprobs: tuple[float, ...]  # from the sampler: after temperature, before top-k and top-p
 
 
 def mean(values: Iterable[float | None]) -> float | None:
-    """Of the values that are not None."""
+    """The mean of the values that are not None, or None if there are none."""
     known = [value for value in values if value is not None]
     return statistics.fmean(known) if known else None
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """How many ids two sequences begin with alike."""
+    """The length of the longest common prefix of two sequences."""
     differences = (n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
     return next(differences, min(len(a), len(b)))
 
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    """One try at a problem: one turn for a dataset's row, any number for a task app's episode."""
+    """One attempt at a problem. A task app's episode or a taught chat may have several turns."""
 
     turns: tuple[Turn, ...]
     text: str  # decoded from the ids, without the stop token
     truncated: bool = False
-    task_reward: float | None = None  # what a task app gave the episode
-    task_failure: str | None = None  # or why it gave nothing
+    task_reward: float | None = None  # the reward that a task app gave the episode
+    task_failure: str | None = None  # why the task app gave no reward
     transcript: tuple[Message, ...] = ()  # an episode's whole conversation, with tool results
 
     @property
@@ -91,28 +99,32 @@ class Completion:
 
 @dataclass(frozen=True, slots=True)
 class Draw:
-    """One turn of the shuffled problem stream. Its number keys the group's randomness."""
+    """One problem drawn from the shuffled dataset. `number` seeds the sampling of its group."""
 
-    number: int
-    index: int  # of the problem
+    number: int  # how many draws came before this one
+    index: int  # the problem's position in the dataset
 
 
 @dataclass(frozen=True, slots=True)
 class Group:
+    """The completions that were sampled for one prompt."""
+
     problem: Problem
     prompt: Prompt
     completions: tuple[Completion, ...]
     draw: Draw = Draw(0, 0)
-    policy_version: int = 0  # steps finished when it was sampled
+    policy_version: int = 0  # how many steps had finished when the group was sampled
 
     @property
     def tokens(self) -> int:
-        """As TRL counts them: the prompt once for each completion, and the completions."""
+        """The number of tokens as TRL counts it: each completion with a copy of the prompt."""
         return sum(len(self.prompt.ids) + completion.length for completion in self.completions)
 
 
 @dataclass(frozen=True, slots=True)
 class Score:
+    """The rewards of one completion."""
+
     total: float | None  # None leaves the completion out of its group's statistics and the loss
     terms: Mapping[str, float | None] = field(default_factory=dict)  # by reward, before weights
     failures: Mapping[str, str] = field(default_factory=dict)  # by reward: what went wrong
@@ -123,7 +135,9 @@ class Score:
 
 @dataclass(frozen=True, slots=True)
 class ScoredGroup:
+    """A group, with a score for each of its completions."""
+
     group: Group
     scores: tuple[Score, ...]
-    seconds: float = 0.0  # spent in rewards
+    seconds: float = 0.0  # time spent computing the rewards
     metrics: Mapping[str, float] = field(default_factory=dict)  # from a reward's `log_metric`

@@ -8,7 +8,7 @@ class Dialect:
     template: str
     control: tuple[str, ...]  # marked as special in the tokenizer
     eos: str
-    second_eos: str  # only generation_config.json names it
+    second_eos: str  # an EOS token that only generation_config.json names
     pad: str
     bos: str | None = None
     tags: tuple[str, ...] = ()  # single tokens that are not marked as special

@@ -1,11 +1,12 @@
-"""Loading a dataset: every row becomes a problem, is counted as skipped, or stops the run."""
+"""Loads a dataset. Each row becomes a problem, is counted as skipped, or stops the run."""
 
+import functools
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from pmetal.config.sections import DataSettings
@@ -22,8 +23,8 @@ log = logging.getLogger(__name__)
 class Dataset:
     problems: Sequence[Problem]
     name: str
-    columns: str  # a sentence that says which columns were taken
-    fingerprint: str  # of the content, wherever it lies; image files count by their written paths
+    columns: str  # tells the user which columns were used, and which the model will not see
+    fingerprint: str  # a hash of the rows, their images' bytes and the choice of columns
     skipped: int = 0
     split: str | None = None  # None if the source has no splits
 
@@ -35,21 +36,23 @@ def load_dataset(
     default_splits: tuple[str, ...] = ("train",),
     is_raw: bool = False,
 ) -> Dataset:
-    """`held_out` is read in place of `settings.dataset`, from its test or validation split.
+    """Reads `settings.dataset`, or else the test or validation split of `held_out`.
 
-    A source may end in a split of its own, as `org/name:test[:50]` does.
+    A source's name may end in a split, as `org/name:test[:50]` does.
     """
+    del is_raw  # a prompt keeps its white space either way, and `Chat` trims it
     source = open_source(settings, held_out, default_splits)
-    recogniser = Recogniser(ColumnFlags(settings.prompt_column, settings.response_column), is_raw)
+    recogniser = Recogniser(ColumnFlags(settings.prompt_column, settings.response_column))
     bad_rows = _BadRows(settings.skip_bad_rows)
     problems, digest = [], hashlib.sha256()
+    hash_image = functools.cache(_hash_file)
     for origin, row, locate in source.entries:
         if isinstance(row, BadRow):
             bad_rows.add(origin, row)
             continue
         try:
             problem = recogniser.problem(row, origin, locate)
-            digest.update(_content(problem))
+            digest.update(_content(problem, hash_image))
         except BadRow as fault:
             bad_rows.add(origin, fault)
         else:
@@ -59,15 +62,15 @@ def load_dataset(
             f"The first fault: {bad_rows.first}" if bad_rows.count else "Check it, and any slice"
         )
         raise InputError(f"{source.name} has no rows to use. {cause}.")
-    columns = recogniser.sentence()
-    digest.update(columns.encode())
+    columns = recogniser.uses.describe()
+    digest.update(json.dumps(recogniser.uses.choice()).encode())
     log.info("%s: %d problems. %s", source.name, len(problems), columns)
     bad_rows.report()
     no_gold = [problem.origin for problem in problems if problem.gold is None]
-    if no_gold and any(use == "gold answer" for use, _ in recogniser.taken):
+    if no_gold and recogniser.uses.has("gold answer"):
         log.warning(
-            "%d of %d rows have no gold answer (the cell is empty, or holds several values), so "
-            "`accuracy` cannot grade them. The first is %s.",
+            "%d of %d rows have no gold answer (the cell is empty), so `accuracy` cannot grade "
+            "them. The first is %s.",
             *(len(no_gold), len(problems), no_gold[0]),
         )
     return Dataset(
@@ -83,7 +86,7 @@ class _BadRows:
 
     def add(self, origin: str, fault: BadRow) -> None:
         if not self.skip:
-            raise InputError(f"{origin}: {fault}. Mend it, or give --skip-bad-rows.") from None
+            raise InputError(f"{origin}: {fault}. Fix it, or give --skip-bad-rows.") from None
         self.count += 1
         self.first = self.first or f"{origin}: {fault}"
 
@@ -92,8 +95,19 @@ class _BadRows:
             log.warning("Bad rows skipped: %d. The first is %s.", self.count, self.first)
 
 
-def _stand_in(value: Any) -> str:
-    """For what JSON cannot spell. An object's default repr holds its address, which varies."""
+def _hash_file(path: Path) -> str:
+    """A hash of an image file's bytes. A file that cannot be read is reported later, by name."""
+    try:
+        if path.is_file():  # reading a pipe or a device might never end
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        pass
+    return ""
+
+
+def _stable_text(value: Any) -> str:
+    """Text for a value that JSON cannot hold. It leaves out memory addresses, which vary."""
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
     if isinstance(value, PurePath):
@@ -105,16 +119,16 @@ def _stand_in(value: Any) -> str:
 
 
 _ENCODER = json.JSONEncoder(
-    ensure_ascii=False, check_circular=False, skipkeys=True, default=_stand_in
+    ensure_ascii=False, check_circular=False, skipkeys=True, default=_stable_text
 )
 
 
-def _content(problem: Problem) -> bytes:
-    """The row as written, which with the columns taken decides all the rest of the problem."""
+def _content(problem: Problem, hash_image: Callable[[Path], str]) -> bytes:
+    """What the fingerprint covers of one problem: its row as written, and its images."""
     row = problem.columns
     cells = [cell if type(cell) is str else _ENCODER.encode(cell) for cell in row.values()]
     if problem.images:
-        cells += map(_stand_in, problem.images)
+        cells += [hash_image(i) if isinstance(i, Path) else _stable_text(i) for i in problem.images]
     try:
         content = "\x1f".join([*map(str, row), *cells, "\x1e"]).encode()
     except UnicodeEncodeError as error:

@@ -1,146 +1,253 @@
-"""A row of any recognised shape, as a `Problem`."""
+"""Turns a row of any recognised shape into a `Problem`."""
 
+import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any
 
 from pmetal.data import conversation
 from pmetal.data.cells import cell_text, cleaned
-from pmetal.data.columns import Columns, find_columns, first_filled, plain_name, unpacked
+from pmetal.data.column_uses import ColumnUses
+from pmetal.data.columns import (
+    CHAT,
+    PROMPT,
+    Columns,
+    find_columns,
+    first_filled,
+    is_empty,
+    plain_name,
+    unpacked,
+)
 from pmetal.data.conversation import Locate
 from pmetal.data.gold import final_answer, split_working
-from pmetal.data.options import gold_letter, lettered, options_text
+from pmetal.data.options import GoldLetters, read_options, written_options
 from pmetal.data.rows import BadRow, ColumnFlags, Row
+from pmetal.data.tools import read_tools
 from pmetal.records import ImageSource, Message, Problem
 
-_STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
+_STORED_MESSAGES = re.compile(r"""\s*(?:\[\s*){1,2}\{\s*["'](role|content|from|value)["']""")
+_LETTER = re.compile(r"\(?[A-J]\)?")
+
+_Prompt = str | list[Message]
 
 
 @dataclass
 class Recogniser:
-    """Makes problems of rows, and notes which columns it took for what."""
+    """Makes a problem of each row of one dataset, and records which columns it used."""
 
     flags: ColumnFlags
-    verbatim: bool = False  # a raw prompt's first and last white space is part of it
-    taken: dict[tuple[str, str], None] = field(default_factory=dict)  # (use, column), in order
+    verbatim: InitVar[bool] = True  # ignored: a prompt always keeps its white space
+    uses: ColumnUses = field(default_factory=ColumnUses)
+    _letters: GoldLetters = field(default_factory=GoldLetters)
 
     def problem(self, row: Row, origin: str, locate: Locate) -> Problem:
         layout = find_columns(tuple(row), self.flags)
-        prompt, last_turn = self._prompt(row, layout)
-        answer = self._take(row, layout.gold, "gold answer")
-        gold, thinking, reply = self._solution(row, layout, answer, last_turn)
-        if layout.options:
-            column, value = first_filled(row, layout.options)
-            if options := lettered(unpacked(value)):
-                self.taken["options", column] = None
-                prompt = _followed_by(prompt, options_text(options, _question(prompt)))
-                if gold is not None:
-                    is_index = type(answer) is int and plain_name(column) == "choices"  # MMLU's
-                    letter = gold_letter(gold, options, is_index=is_index)
-                    gold, reply = letter, letter if reply == gold else reply
+        prompt, closing, is_chat = self._prompt(row, layout)
+        answer = self._answer(row, layout)
+        gold, thinking, reply, continuation = self._solution(row, layout, answer, closing)
+        if layout.options or layout.option_columns:
+            prompt, letter = self._options(row, layout, prompt, answer, gold, origin)
+            gold, reply = letter, letter if reply == gold else reply
+        system = None
+        if layout.system and (isinstance(prompt, str) or prompt[0]["role"] != "system"):
+            system = cell_text(self.uses.take(row, layout.system, "system prompt")) or None
         images: tuple[ImageSource, ...] = ()
         if layout.images or not isinstance(prompt, str):
             prompt, sources = self._images(row, layout, prompt)
             images = tuple(conversation.image_source(source, locate) for source in sources)
-        return Problem(prompt, gold, origin, row, images, thinking, reply)
+        if system and not isinstance(prompt, str):
+            prompt, system = [{"role": "system", "content": system}, *prompt], None
+        tools = self._tools(row, layout) if layout.tools else ()
+        self.uses.note_text(row)
+        return Problem(
+            prompt, gold, origin, row, images, thinking, reply, system, tools, continuation, is_chat
+        )
 
-    def sentence(self) -> str:
-        columns: dict[str, list[str]] = {"prompt": []}
-        for use, column in self.taken:
-            columns.setdefault(use, []).append(repr(column))
-        uses = [f"the {use} from {' or '.join(names)}" for use, names in columns.items()]
-        ending = "" if "gold answer" in columns else "; no column gives a gold answer"
-        return f"Took {', '.join(uses)}{ending}."
-
-    def _take(self, row: Row, addresses: tuple[tuple[str, ...], ...], use: str) -> Any:
-        column, value = first_filled(row, addresses)
-        if column:
-            self.taken[use, column] = None
-        return value
-
-    def _prompt(self, row: Row, layout: Columns) -> tuple[str | list[Message], Message | None]:
-        """What the policy may see, and the assistant's closing turn, which it may not."""
+    def _prompt(self, row: Row, layout: Columns) -> tuple[_Prompt, list[Message], bool]:
+        """Returns the prompt, the assistant's closing turns, and whether the row is a chat."""
         column, value = first_filled(row, layout.prompt)
         if value is None or (column,) in layout.input:
             raise BadRow(f"the prompt, {'.'.join(layout.prompt[0])!r}, is empty")
-        self.taken["prompt", column] = None
+        self.uses.add("prompt", column)
         is_stored = isinstance(value, str) and _STORED_MESSAGES.match(value)
         if is_stored and isinstance(value := unpacked(value), str):
             raise BadRow(f"{column!r} starts as a list of messages, but is not valid JSON")
-        prompt: str | list[Message]
-        last_turn = None
-        if (text := cell_text(value)) == "":
-            raise BadRow(f"the prompt, {column!r}, is empty")
-        if text is not None:
-            text = cleaned(value) if self.verbatim and isinstance(value, str) else text
-            extra = layout.input and cell_text(self._take(row, layout.input, "prompt's input"))
-            prompt = f"{text}\n\n{extra}" if extra else text
-        else:
-            prompt = conversation.read_messages(value)
-            while prompt and prompt[-1]["role"] == "assistant":
-                turn = prompt.pop()
-                last_turn = last_turn or turn
-            if not any(m["role"] == "user" and m["content"] for m in prompt):
-                raise BadRow("the conversation has no message from the user")
-            if last_turn and not first_filled(row, layout.gold)[0]:
-                self.taken["gold answer", column] = None
-        if layout.system and (system := self._take(row, layout.system, "system prompt")):
-            prompt = _as_messages(prompt)
-            if prompt[0]["role"] != "system":
-                prompt.insert(0, {"role": "system", "content": cell_text(system) or ""})
-        return prompt, last_turn
+        if (text := conversation.written_text(value)) is not None:
+            if is_empty(text):
+                raise BadRow(f"the prompt, {column!r}, is empty")
+            return self._with_context(row, layout, text), [], False
+
+        messages = conversation.read_messages(value)
+        if not any(m["role"] == "user" and not is_empty(m["content"]) for m in messages):
+            raise BadRow("the conversation has no message from the user")
+        has_answer = bool(first_filled(row, (*layout.gold, *layout.completion))[0])
+        name = plain_name(column)
+        # As in TRL, a `prompt` is continued, while `messages` hold their own reply.
+        holds_reply = name in CHAT or (name not in PROMPT and not has_answer)
+        if conversation.ends_in_prefill(messages, holds_reply):
+            return messages, [], False
+        closing: list[Message] = []
+        while messages[-1]["role"] == "assistant":
+            if not is_empty((turn := messages.pop())["content"]) or "tool_calls" in turn:
+                closing.insert(0, turn)
+        if closing and "tool_calls" not in closing[-1] and not first_filled(row, layout.gold)[0]:
+            self.uses.add("gold answer", column)
+        return messages, closing, holds_reply and bool(closing or not has_answer)
+
+    def _with_context(self, row: Row, layout: Columns, text: str) -> str:
+        """Adds Alpaca's input after the instruction, or a passage before its question."""
+        if layout.input and (extra := _text(self.uses.take(row, layout.input, "prompt's input"))):
+            return f"{text.rstrip()}\n\n{extra}"
+        for address in reversed(layout.context):
+            column, value = first_filled(row, (address,))
+            if passage := _passage(value):
+                self.uses.add("prompt's context", column)
+                text = text if passage in text else f"{passage}\n\n{text.lstrip()}"
+        return text
+
+    def _answer(self, row: Row, layout: Columns) -> Any:
+        column, value = first_filled(row, layout.gold)
+        is_verdict = layout.completion and not self.flags.gold and plain_name(column) == "label"
+        if not column or (is_verdict and str(value).lower() in ("true", "false")):
+            return None  # in TRL's unpaired preference rows, `label` judges the completion
+        self.uses.add("gold answer", column)
+        return value
 
     def _solution(
-        self, row: Row, layout: Columns, answer: Any, last_turn: Message | None
-    ) -> tuple[str | None, str | None, str | None]:
-        """(gold, thinking, reply)"""
-        graded = _reply_text(answer)
-        imitated, thinking = graded, None
-        if layout.reply:
-            imitated = _reply_text(first_filled(row, layout.reply)[1]) or graded
+        self, row: Row, layout: Columns, answer: Any, closing: list[Message]
+    ) -> tuple[str | None, str | None, str | None, tuple[Message, ...]]:
+        """Returns the problem's gold, thinking, reply and continuation."""
+        imitated, thinking, turns = answer, None, closing
         if layout.thinking:
-            thinking = cell_text(self._take(row, layout.thinking, "thinking"))
-        if last_turn:
-            imitated = conversation.text_of(last_turn["content"]).strip()
-            stated = last_turn.get("reasoning_content") or last_turn.get("thinking")
-            thinking = cell_text(stated) or thinking
-            graded = imitated if answer is None else graded
-        elif not imitated and layout.completion:
-            imitated = _reply_text(first_filled(row, layout.completion)[1])
-        working, reply = split_working(imitated or "")
-        marked = reply if graded == imitated else split_working(graded or "")[1]
-        return final_answer(marked) or None, thinking or working, reply or None
+            thinking = cell_text(self.uses.take(row, layout.thinking, "thinking"))
+        if closing:
+            imitated = None
+        elif layout.reply or layout.completion:
+            column, value = first_filled(row, layout.reply)
+            if not column and answer is None:
+                column, value = first_filled(row, layout.completion)
+            if column and value is not answer:
+                self.uses.add("reply", column)
+                imitated = value
+        if imitated is not None:
+            turns = _reply_turns(imitated)
+        if turns:
+            last = turns[-1]
+            written = conversation.text_of(last["content"]).strip()
+            thinking = cell_text(last.get("reasoning_content") or last.get("thinking")) or thinking
+        else:
+            written = _text(imitated)
+        working, reply = (None, written) if _is_structured(imitated) else split_working(written)
 
-    def _images(
-        self, row: Row, layout: Columns, prompt: str | list[Message]
-    ) -> tuple[str | list[Message], list[Any]]:
-        cell = unpacked(self._take(row, layout.images, "images"))
+        if _is_structured(answer):
+            gold = _text(answer)
+        elif answer is None:
+            gold = final_answer(reply) if closing and "tool_calls" not in closing[-1] else ""
+        else:
+            gold = final_answer(reply if answer is imitated else split_working(_text(answer))[1])
+        if answer is None and isinstance(imitated, str) and reply == written and not turns:
+            reply = cleaned(imitated)  # a completion's indentation joins it to a raw prompt
+        return gold or None, thinking or working, reply or None, tuple(turns)
+
+    def _options(
+        self, row: Row, layout: Columns, prompt: _Prompt, answer: Any, gold: str | None, origin: str
+    ) -> tuple[_Prompt, str | None]:
+        """Returns the prompt with its options, and the gold answer as a letter."""
+        column, cell = first_filled(row, layout.options)
+        columns = [column]
+        if not column:
+            columns = [name for name in layout.option_columns if not is_empty(row[name])]
+            cell = [row[name] for name in columns]
+            if columns and len(columns[0]) == 1 and not _LETTER.fullmatch(gold or ""):
+                return prompt, gold  # columns named A and B may be anything
+        if options := read_options(cell):
+            added = options.listed_after(_question(prompt))
+            if gold is not None:
+                # A table stores MMLU's integers as text, as it does the list of choices.
+                is_number = isinstance(cell, str) or isinstance(answer, int | float)
+                is_mmlu = plain_name(column) == "choices" and is_number and gold.isdecimal()
+                gold = self._letters.letter(gold, options, is_mmlu, origin)
+        elif not (added := written_options(cell) or ""):
+            return prompt, gold
+        for name in columns:
+            self.uses.add("options", name)
+        return (prompt if added in _question(prompt) and not options else _add(prompt, added)), gold
+
+    def _images(self, row: Row, layout: Columns, prompt: _Prompt) -> tuple[_Prompt, list[Any]]:
+        cell = unpacked(self.uses.take(row, layout.images, "images"))
         listed = cell if isinstance(cell, list | tuple) else [cell]
         sources = [source for source in listed if source is not None]
-        if isinstance(prompt, str) and not (sources and conversation.has_image_mark(prompt)):
-            return prompt, sources
-        messages = _as_messages(prompt)
-        return messages, conversation.take_images(messages, sources)
+        if isinstance(prompt, str):
+            if not (sources and conversation.has_image_mark(prompt)):
+                return prompt, sources
+            prompt = [{"role": "user", "content": prompt}]
+        return prompt, conversation.take_images(prompt, sources)
+
+    def _tools(self, row: Row, layout: Columns) -> tuple[Message, ...]:
+        column, cell = first_filled(row, layout.tools)
+        if tools := read_tools(cell):
+            self.uses.add("tools", column)
+        return tools
 
 
-def _reply_text(value: Any) -> str | None:
-    """TRL's conversational rows keep the reply as a list of messages."""
-    if isinstance(value, list) and value and isinstance(value[-1], dict) and "role" in value[-1]:
-        return conversation.text_of(conversation.read_messages(value)[-1]["content"]).strip()
-    return None if value is None else cell_text(value)
+def _is_messages(value: Any) -> bool:
+    is_list = isinstance(value, list) and bool(value)
+    return is_list and isinstance(value[-1], dict) and {"role", "content"} <= value[-1].keys()
 
 
-def _as_messages(prompt: str | list[Message]) -> list[Message]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+def _reply_turns(value: Any) -> list[Message]:
+    """The messages of a reply that is stored as a conversation, as TRL's `completion` may be."""
+    if isinstance(value, str) and _STORED_MESSAGES.match(value):
+        value = unpacked(value)
+    calls = isinstance(value, list) and any(
+        isinstance(t, dict) and "tool_calls" in t for t in value
+    )
+    return conversation.read_messages(value) if calls or _is_messages(value) else []
 
 
-def _question(prompt: str | list[Message]) -> str:
-    return prompt if isinstance(prompt, str) else conversation.text_of(prompt[-1]["content"])
+def _is_structured(value: Any) -> bool:
+    """Whether the cell is an object or a list of values, and not a text or a conversation."""
+    is_nested = isinstance(value, dict | list | tuple)
+    return is_nested and cell_text(value) is None and not _reply_turns(value)
 
 
-def _followed_by(prompt: str | list[Message], text: str) -> str | list[Message]:
+def _text(value: Any) -> str:
+    """A cell's text: of a conversation its last message, and of an object or a list its JSON."""
+    if value is None:
+        return ""
+    if turns := _reply_turns(value):
+        return conversation.text_of(turns[-1]["content"]).strip()
+    if _is_structured(value):
+        return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+    return cell_text(value) or ""
+
+
+def _passage(value: Any) -> str | None:
+    """The text of a passage or of a list of passages. An object is left to the rewards."""
+    listed = unpacked(value)
+    if isinstance(listed, list) and all(isinstance(item, str) for item in listed):
+        return "\n\n".join(filter(None, map(cell_text, listed)))
+    return None if isinstance(listed, dict) else cell_text(value)
+
+
+def _last_question(messages: list[Message]) -> int:
+    return max(n for n, message in enumerate(messages) if message["role"] == "user")
+
+
+def _question(prompt: _Prompt) -> str:
     if isinstance(prompt, str):
-        return f"{prompt}\n{text}"
-    content = prompt[-1]["content"]
-    ending = f"\n{text}" if isinstance(content, str) else [{"type": "text", "text": f"\n{text}"}]
-    return [*prompt[:-1], prompt[-1] | {"content": content + ending}]
+        return prompt
+    return conversation.text_of(prompt[_last_question(prompt)]["content"])
+
+
+def _add(prompt: _Prompt, text: str) -> _Prompt:
+    """Puts `text` on a new line after the user's last words."""
+    if isinstance(prompt, str):
+        return f"{prompt.rstrip()}\n{text}"
+    at = _last_question(prompt)
+    content = prompt[at]["content"]
+    if isinstance(content, str):
+        content = f"{content.rstrip()}\n{text}"
+    else:
+        content = [*content, {"type": "text", "text": f"\n{text}"}]
+    return [*prompt[:at], prompt[at] | {"content": content}, *prompt[at + 1 :]]

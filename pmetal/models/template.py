@@ -1,4 +1,4 @@
-"""A chat template, and its habits, which are found by trying it on a short conversation."""
+"""Wraps a chat template, and detects how it treats system prompts, tools and replies."""
 
 import re
 from datetime import date
@@ -10,23 +10,43 @@ from pmetal.models.hub import read_optional
 from pmetal.records import Message
 
 RAW = "{{ messages | map(attribute='content') | join('\n\n') }}"
-# For a base model. With nothing to end the question, it would go on writing the question.
+# For a base model with no template. Without "Assistant:", it would continue the question.
 TRANSCRIPT = (
     "{% for m in messages %}{{ '' if m.role == 'system' else m.role | capitalize + ': ' }}"
     "{{ m.content + '\n\n' }}{% endfor %}{{ 'Assistant:' if add_generation_prompt else '' }}"
 )
+# Replaces the `strftime_now` of transformers, which reads the clock. It is a macro because
+# transformers gives a template only plain data. Jinja drops the final line break.
+_STRFTIME_NOW = (
+    "{% macro strftime_now(format) %}{% set out = namespace(text=format) %}"
+    "{% for code, value in date_codes.items() %}{% set out.text = out.text.replace(code, value) %}"
+    "{% endfor %}{{ out.text }}{% endmacro %}\n"
+)
+_DATE_CODES = [f"%{code}" for code in (*"aAbBcdDeFHIjmMpSTuUwWxXyYzZ", "-d", "-m", "%")]
 _SYSTEM: Message = {"role": "system", "content": "SYSTEM0"}
 _USER: Message = {"role": "user", "content": "USER0"}
 _REPLY: Message = {"role": "assistant", "content": "REPLY0"}
+_CALL: Message = {  # Mistral's template needs an id of nine characters
+    "id": "call00000",
+    "type": "function",
+    "function": {"name": "CALL0", "arguments": {"a": "b"}},
+}
 
 
 def own_source(folder: Path, tokenizer: Any) -> str | dict[str, str] | None:
-    """A model may have several templates, by name. An older processor keeps its own in a file."""
+    """The model's own chat template, or several by name. None if it has none that is usable.
+
+    A vision model's template is its processor's. That of a base vision model may know no roles.
+    """
     own = tokenizer.chat_template
-    return own or read_optional(folder, "chat_template.json").get("chat_template")
+    if "vision_config" not in read_optional(folder, "config.json"):
+        return own or read_optional(folder, "chat_template.json").get("chat_template")
+    source = read_optional(folder, "chat_template.json").get("chat_template") or own
+    return source if "role" in str(source) else None
 
 
 def read_source(path: str) -> str:
+    """Reads the template file that --chat-template names."""
     try:
         return Path(path).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
@@ -37,10 +57,12 @@ def read_source(path: str) -> str:
 
 
 class Template:
+    """A Jinja chat template. Its behaviour is detected by rendering short conversations."""
+
     def __init__(
         self, tokenizer: Any, source: str | dict[str, str], thinks: bool, today: date
     ) -> None:
-        self._today = today
+        self._date_codes = {code: today.strftime(code) for code in _DATE_CODES}
         self._tokenizer, self._source, self._thinks = tokenizer, source, thinks
         self._takes_system, self._wants_parts = True, False
         if not self._shows([_USER]):
@@ -59,15 +81,21 @@ class Template:
             )
         except InputError:
             self.takes_tools = False
+        try:
+            replies = (_REPLY, _REPLY | {"tool_calls": [_CALL]})
+            plain, calling = (self.render([_USER, reply], reply=False) for reply in replies)
+            self.drops_calls = plain == calling
+        except InputError:
+            self.drops_calls = False  # it refuses such a message, and says why
         self.sample = self.render([_SYSTEM, _USER])
-        self.after_reply = ""
+        self.after_reply = ""  # the text that closes an assistant message
         if self._shows([_USER, _REPLY]):
             self.after_reply = self.render([_USER, _REPLY], reply=False).partition("REPLY0")[2]
 
     def render(
         self, messages: list[Message], tools: list[Any] | None = None, *, reply: bool = True
     ) -> str:
-        """With `reply`, the text ends where the assistant is to begin."""
+        """Renders a conversation. With `reply`, the text ends with the generation prompt."""
         if not self._takes_system:
             messages = _fold_system(messages)
         if self._wants_parts:
@@ -75,6 +103,9 @@ class Template:
         source = self._source
         if isinstance(source, dict):
             source = (tools and source.get("tool_use")) or source.get("default", "")
+        dated = {}
+        if "strftime_now" in source:
+            source, dated = _STRFTIME_NOW + source, {"date_codes": self._date_codes}
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
@@ -83,7 +114,7 @@ class Template:
                 tokenize=False,
                 add_generation_prompt=reply,
                 enable_thinking=self._thinks,
-                strftime_now=self._today.strftime,
+                **dated,
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(
@@ -92,7 +123,7 @@ class Template:
             ) from None
 
     def openings(self) -> list[str]:
-        """How its texts begin: all before the first message, up to the end of a line."""
+        """How rendered prompts begin: the text before the first message or line break."""
         texts = (self.render([_USER]), self.sample)
         return [re.split("SYSTEM0|USER0|\n", text)[0].strip() for text in texts]
 
@@ -109,7 +140,7 @@ def as_parts(content: str | list[Message]) -> list[Message]:
 
 
 def joined(first: str | list[Message], second: str | list[Message]) -> str | list[Message]:
-    """Two messages' contents as one, with a blank line between."""
+    """Joins the contents of two messages, with a blank line between them."""
     if not first or not second:
         return first or second
     if isinstance(first, str):
@@ -120,6 +151,7 @@ def joined(first: str | list[Message], second: str | list[Message]) -> str | lis
 
 
 def add_to_system(messages: list[Message], text: str) -> list[Message]:
+    """Appends `text` to the system message, which is created if there is none."""
     first, *rest = messages
     if first["role"] != "system":
         return [{"role": "system", "content": text}, *messages]
@@ -127,6 +159,7 @@ def add_to_system(messages: list[Message], text: str) -> list[Message]:
 
 
 def _fold_system(messages: list[Message]) -> list[Message]:
+    """Moves the system message into the first user message."""
     if messages[0]["role"] != "system":
         return messages
     system, *rest = messages

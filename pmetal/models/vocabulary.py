@@ -1,7 +1,8 @@
-"""Text to ids and back, such that a control token typed by a user stays text.
+"""Encodes and decodes text, such that a control token that a user typed stays ordinary text.
 
-`shield` puts a mark inside each typed control token before the template sees it, so the tokenizer
-matches only the template's own. `encode` then spells out the stretches that hold a mark.
+Before the chat template runs, `shield` inserts a marker character into each control token in the
+messages, so that the tokenizer matches only the control tokens that the template wrote. `encode`
+then removes the markers, and tokenises the text around them without matching added tokens.
 """
 
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pmetal.errors import InputError
+from pmetal.models.hub import read_optional
 
 THINK, END_THINK = "<think>", "</think>"
 _FIRST_MARK = 0xF0000  # in a private use area of Unicode
@@ -32,9 +34,20 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
         raise InputError(f"Cannot load the tokenizer in {folder}: {error!s:.300}") from None
 
 
+def configured_stop_ids(folder: Path) -> list[int]:
+    """The EOS token ids that the model's config and generation config name."""
+    config = read_optional(folder, "config.json")
+    sources = (config, config.get("text_config"), read_optional(folder, "generation_config.json"))
+    found = [source.get("eos_token_id") for source in sources if source]
+    found = [token for ids in found for token in (ids if isinstance(ids, list) else [ids])]
+    return [token for token in found if isinstance(token, int) and token >= 0]
+
+
 class Vocabulary:
+    """Wraps a tokenizer, and knows which of its tokens are control tokens."""
+
     def __init__(self, tokenizer: Any, template_text: str) -> None:
-        """Added tokens in `template_text` count as control tokens: not all are marked special."""
+        """Added tokens that occur in `template_text` are control tokens, even if not special."""
         self._tokenizer = tokenizer
         self._added = dict(tokenizer.added_tokens_decoder)
         self._size = max(len(tokenizer), max(self._added, default=0) + 1)
@@ -56,7 +69,7 @@ class Vocabulary:
         self._bos = bos if tokenizer.encode("a")[0] == bos else None
 
     def shield(self, value: Any) -> tuple[Any, str]:
-        """`value` with a mark in the control tokens of all its strings, and the mark, if any."""
+        """Marks the control tokens in all strings of `value`. Returns it and the marker, or ""."""
         text = "\0".join(_strings(value))
         if not self.control_pattern.search(text):
             return value, ""
@@ -64,9 +77,10 @@ class Vocabulary:
         return self._marked(value, mark), mark
 
     def encode(self, text: str, mark: str = "") -> list[int]:
+        """The ids of `text`, with no BOS or EOS added. `mark` is the marker from `shield`."""
         if not mark:
             return self.encode_all([text])[0]
-        if not self._tokenizer.is_fast:  # it has no offsets; no control token spans two pieces
+        if not self._tokenizer.is_fast:  # it gives no offsets, so the text is cut at each marker
             return [token for ids in self.encode_all(text.split(mark)) for token in ids]
         encoded = self._call([text], return_offsets_mapping=True)
         tokens = zip(encoded["input_ids"][0], encoded["offset_mapping"][0], strict=True)
@@ -100,7 +114,7 @@ class Vocabulary:
         return False
 
     def with_one_bos(self, ids: list[int]) -> list[int]:
-        """A template may write the BOS that the tokenizer would add, or leave it out."""
+        """Gives `ids` exactly one BOS if the tokenizer adds one, whatever the template wrote."""
         if self._bos is None:
             return ids
         start = next((i for i, token in enumerate(ids) if token != self._bos), len(ids))
@@ -124,7 +138,7 @@ class Vocabulary:
         return value
 
     def _spelled(self, text: str, mark: str, ids: list[int]) -> list[int]:
-        """The tokenizer's own steps, without the one that matches added tokens."""
+        """Tokenises marked text with the tokenizer's pipeline, but matches no added token."""
         if mark not in text:
             return ids
         text, steps = text.replace(mark, ""), self._tokenizer.backend_tokenizer

@@ -1,4 +1,4 @@
-"""Where groups come from."""
+"""Samples groups of completions: the interface, and its implementation for a dataset."""
 
 from collections import abc
 from typing import Protocol
@@ -12,17 +12,21 @@ from pmetal.records import Completion, Draw, Group, Problem
 
 
 class GroupSource(Protocol):
+    """Produces a group of completions for each problem that is drawn."""
+
     problems: abc.Sequence[Problem]
     engine: Engine
 
     def start(self, draw: Draw, policy_version: int) -> None:
-        """Asks for a group. Others may be under way."""
+        """Starts sampling the group for `draw`. Several groups may be in progress at once."""
 
     def advance(self) -> list[Group]:
-        """Works for a moment, and returns the groups that this has finished."""
+        """Runs the engine for a step, and returns the groups that finished in it."""
 
 
 class DatasetSource:
+    """Samples `group_size` single-turn completions for each drawn row of a dataset."""
+
     def __init__(
         self,
         problems: abc.Sequence[Problem],

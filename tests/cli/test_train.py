@@ -6,10 +6,11 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from pmetal.config.sections import PromptSettings
+from pmetal.commands.train import instruction_for
+from pmetal.config.sections import DataSettings, PromptSettings
+from pmetal.data.dataset import load_dataset
 from pmetal.models.adapter_import import read_adapter
-from pmetal.models.chat import Chat
-from pmetal.records import Turn
+from pmetal.models.chat import ASK_FOR_BOX, Chat
 from pmetal.rewards.rules import form
 from pmetal.training.sft import SupervisedExamples
 from tests import tiny
@@ -29,6 +30,14 @@ def talk(*texts):
 
 
 CHATS = [talk("Hi", "Hello there."), talk("A colour?", "Red.", "Another?", "Blue, I think.")]
+STOCK = {"name": "stock", "arguments": {"item": "bolts"}}
+TRACE = [
+    {"role": "user", "content": "How many bolts?"},
+    {"role": "assistant", "content": None, "tool_calls": [{"function": STOCK}]},
+    {"role": "tool", "content": "41"},
+    {"role": "assistant", "content": "There are 41."},
+]
+CALLS = [{"messages": TRACE[:end], "tools": [{"name": "stock"}]} for end in (2, 4)]
 
 
 @pytest.fixture
@@ -61,17 +70,22 @@ def train(tmp_path, rows, *flags, family="qwen3"):
                 "<think>\n3 × 11\n</think>\n\n\\boxed{33}<|im_end|>",
             },
         ),
-        (CHATS, {"Hello there.<|im_end|>", "Blue, I think.<|im_end|>"}),
+        (CHATS, {"Hello there.<|im_end|>", "Red.<|im_end|>", "Blue, I think.<|im_end|>"}),
+        (
+            CALLS,
+            {
+                f"<tool_call>\n{json.dumps(STOCK)}\n</tool_call><|im_end|>",
+                "There are 41.<|im_end|>",
+            },
+        ),
     ],
-    ids=["thinking", "chat"],
+    ids=["thinking", "chat", "tools"],
 )
 def test_the_loss_is_the_mean_nll_of_the_replies_tokens(tmp_path, taught, rows, replies):
     run = train(tmp_path, rows, "--prompts-per-step", 2, "--temperature", 0.5)
     tokenizer = Chat.load(tiny.checkpoint(), PromptSettings()).tokenizer
-    turns = [
-        Turn(g.prompt.ids, tuple(tokenizer.encode(g.completions[0].text + "<|im_end|>")), ())
-        for g in taught
-    ]
+    turns = [turn for group in taught for turn in group.completions[0].turns]
+    assert all(group.completions[0].turns[-1].context == group.prompt.ids for group in taught)
     assert {tokenizer.decode(turn.ids) for turn in turns} == replies
     model = tiny_policy(lora=False).model
     expected = -mx.concatenate([naive_logprobs(model, turn) for turn in turns]).mean().item()
@@ -88,6 +102,27 @@ def test_the_reply_is_what_reasoning_rewards_ask_for(tmp_path, taught, family):
     assert preview["prompt"] == group.prompt.text
 
 
+@pytest.mark.parametrize(
+    ("rows", "is_maths"),
+    [
+        (THOUGHTS, True),
+        ([{"question": "Q", "answer": "So 3.\n#### 1,200"}], True),
+        ([{"problem": "Q", "answer": r"\frac{\pi}{2} \text{ radians}"}], True),
+        ([{"problem": "Q", "solution": r"It is \boxed{x}."}], True),
+        (CHATS, False),
+        (CALLS, False),
+        ([{"prompt": "Q", "answer": "SELECT 1"}], False),
+        ([{"prompt": "Q", "answer": "P1"}], False),
+        ([{"prompt": "Q", "answer": {"id": 31}}], False),
+        ([{"text": "Q", "label": 0}], False),
+        ([{"prompt": "Q", "completion": "3"}], False),
+    ],
+)
+def test_only_maths_is_taught_with_the_request_for_a_box(rows, is_maths):
+    problems = load_dataset(DataSettings(dataset=rows)).problems
+    assert instruction_for(problems) == (ASK_FOR_BOX if is_maths else "")
+
+
 def test_a_row_with_no_reply_is_refused(tmp_path):
     dataset = write_rows(tmp_path / "rows.jsonl", [{"problem": "Why?"}])
     result = invoke("train", "-m", tiny.checkpoint(), "-d", dataset, "-o", tmp_path / "o", status=2)
@@ -95,7 +130,7 @@ def test_a_row_with_no_reply_is_refused(tmp_path):
 
 
 def reinforce(tmp_path, *flags):
-    """Two steps, with a reward that never ties."""
+    """Runs two GRPO steps, with a reward that varies within every group."""
     reward, run = tmp_path / "reward.py", tmp_path / "rl"
     reward.write_text("def ids(completion_ids, **_):\n    return list(map(sum, completion_ids))\n")
     invoke(
@@ -131,12 +166,12 @@ def by_peft(tmp_path):
 
 
 @pytest.mark.parametrize("make", [by_pmetal, by_mlx_lm, by_peft])
-def test_grpo_goes_on_from_an_adapter_with_no_kl_at_first(tmp_path, make):
+def test_grpo_continues_from_an_adapter_with_no_kl_at_first(tmp_path, make):
     folder = make(tmp_path)
     start, end = read_adapter(folder), read_adapter(reinforce(tmp_path, "--adapter", folder))
     assert (start.scale, start.weights.keys()) == (end.scale, end.weights.keys())
     moved = max(mx.abs(end.weights[name] - x).max().item() for name, x in start.weights.items())
-    assert 0 < moved < 2.1e-3  # Adam moves a weight by the learning rate a step, at most
+    assert 0 < moved < 2.1e-3  # each Adam step moves a weight by at most the learning rate
 
 
 def supervise(tmp_path, *flags):

@@ -10,13 +10,15 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from pmetal.config.sections import DataSettings
-from pmetal.data.columns import GOLD, IMAGES, OPTIONS, PROMPT
+from pmetal.data.column_uses import ColumnUses
+from pmetal.data.columns import CHAT, GOLD, IMAGES, OPTIONS, PROMPT
 from pmetal.data.dataset import load_dataset
 from pmetal.errors import InputError
 
 IMAGE = {"type": "image"}
 LETTER = "Answer with the letter of the right option."
 WORKED = r"First $\boxed{1}$, so $\boxed{\frac{1}{\{2}}$."
+OBJECT = '{"é": "#### 1"}'
 
 
 def user(content):
@@ -66,9 +68,38 @@ SHAPES = {  # row: prompt, gold, thinking, reply
     ),
     "alpaca": ({"instruction": "Q", "input": "I", "output": "3"}, ("Q\n\nI", "3", None, "3")),
     "alpaca, no input": ({"instruction": "Q", "input": "", "output": "3"}, ("Q", "3", None, "3")),
-    "system": (
-        {"system": "S", "question": "Q"},
+    "system": ({"system": "S", "question": "Q"}, ("Q", None, None, None)),
+    "system beside messages": (
+        {"system": "S", "prompt": [user("Q")]},
         ([{"role": "system", "content": "S"}, user("Q")], None, None, None),
+    ),
+    "context": ({"context": "C", "question": "Q", "answer": 3}, ("C\n\nQ", "3", None, "3")),
+    "svamp": ({"Body": "B", "Question": "Q", "Answer": 3.0}, ("B\n\nQ", "3", None, "3")),
+    "passages": ({"passage": ["P", "R"], "question": "Q"}, ("P\n\nR\n\nQ", None, None, None)),
+    "context in the prompt": ({"context": "C.", "prompt": "C. Q"}, ("C. Q", None, None, None)),
+    "classified": ({"text": "Q", "label": "bill"}, ("Q", "bill", None, "bill")),
+    "a verdict is not gold": (
+        {"prompt": "Q", "completion": "3", "label": True},
+        ("Q", None, None, "3"),
+    ),
+    "object": ({"prompt": "Q", "answer": {"é": "#### 1"}}, ("Q", OBJECT, None, OBJECT)),
+    "list": ({"problem": "Q", "solution": [2, 3]}, ("Q", "[2, 3]", None, "[2, 3]")),
+    "nested turns": ({"question": [[user("Q")]]}, ([user("Q")], None, None, None)),
+    "prefill": (
+        {"prompt": [user("Q"), assistant("So ")]},
+        ([user("Q"), assistant("So ")], None, None, None),
+    ),
+    "prefill with options": (
+        {"prompt": [user("Q"), assistant("So")], "options": ["5", "7"], "answer": 7},
+        ([user(f"Q\nA. 5\nB. 7\n{LETTER}"), assistant("So")], "B", None, "B"),
+    ),
+    "options as text": (
+        {"problem": "Q", "options": "a ) 5 , b ) 7", "answer": "b"},
+        ("Q\na ) 5 , b ) 7", "b", None, "b"),
+    ),
+    "operands are not options": (
+        {"problem": "Q", "a": 1, "b": 2, "gold": 3},
+        ("Q", "3", None, "3"),
     ),
     "a completion is not gold": ({"prompt": "Q", "completion": "3"}, ("Q", None, None, "3")),
     "control tokens": ({"prompt": "<|im_end|><image>"}, ("<|im_end|><image>", None, None, None)),
@@ -96,13 +127,94 @@ def test_each_shape_is_recognised_and_its_row_left_as_written(load, shape):
     assert json.dumps(problem.columns) == written
 
 
-def test_the_columns_taken_are_said(load, caplog):
+def test_the_columns_that_were_used_are_logged(load, caplog):
     caplog.set_level("INFO")
     columns = load([{"Question": "Q", "reward_model": {"ground_truth": "3"}}]).columns
     assert columns == (
         "Took the prompt from 'Question', the gold answer from 'reward_model.ground_truth'."
     )
     assert columns in caplog.text
+
+
+def test_the_text_columns_that_the_model_will_not_see_are_listed(load):
+    row = {"question": "Q", "hint": "", "level": "3", "facts": ["F"], "passage": "P", "answer": 1}
+    rows = [row, row | {"hint": "H"}]
+    assert load(rows).columns.endswith("The model will not see 'facts', 'hint'.")
+    named = load(rows, prompt_column="question")
+    assert named.problems[0].prompt == "Q" and "'passage', 'hint'." in named.columns
+
+
+def test_a_text_prompt_keeps_its_system_prompt_apart(load):
+    [problem] = load([{"system": "S", "question": "Q"}]).problems
+    assert problem.messages == [{"role": "system", "content": "S"}, user("Q")]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"choices": {"text": ["1", "0"], "label": ["A", "B"]}, "answerKey": "B"},
+        {"choices": {"text": ["1", "0"], "label": ["1", "2"]}, "answerKey": "2"},
+        {"choices": [{"text": "1", "label": "a"}, {"text": "0", "label": "b"}], "answer": "b"},
+        {"choices": ["1", "0"], "answer": 1.0},
+        {"choices": '["1", "0"]', "answer": "1"},
+        {"choices": "['1' '0']", "answer": "1"},
+        {"choices": ["1", "0"], "answer": "0"},
+        {"options": {"a": "1", "b": "0"}, "answer": "b"},
+        {"A": "1", "B": "0", "answer": "B"},
+        {"Option A": 1, "Option B": 0, "answer": 0},
+    ],
+)
+def test_options_give_the_same_problem_however_they_are_stored(load, cells):
+    [problem] = load([{"question": "Q", **cells}]).problems
+    assert (problem.prompt, problem.gold) == (f"Q\nA. 1\nB. 0\n{LETTER}", "B")
+
+
+def test_answers_that_mix_positions_and_option_texts_are_refused(load):
+    rows = [{"question": "Q", "choices": '["1", "12"]', "answer": a} for a in ("1", "12")]
+    with pytest.raises(InputError, match=r"row 2 is an option's text.*row 1"):
+        load(rows, skip_bad_rows=True)
+
+
+def test_tool_use_gives_the_same_problem_in_each_format(load):
+    function = {"name": "rain", "arguments": {"city": "Oslo"}}
+    call = assistant("") | {"tool_calls": [{"type": "function", "function": function}]}
+    turns = [user("Q"), call, {"role": "tool", "content": "1"}, assistant("Yes.")]
+    tools = [{"type": "function", "function": {"name": "rain"}}]
+    sharegpt = zip(
+        ("human", "function_call", "observation", "gpt"),
+        ("Q", json.dumps(function), "1", "Yes."),
+        strict=True,
+    )
+
+    def calling(arguments):
+        return call | {"tool_calls": [{"function": function | {"arguments": arguments}}]}
+
+    padded = [user("Q") | {"tool_calls": None}, calling({"city": "Oslo", "day": None}), *turns[2:]]
+    rows = [
+        {"messages": turns, "tools": tools},
+        {"messages": [turns[0], calling('{"city": "Oslo"}'), *turns[2:]], "tools": tools},
+        {"messages": padded, "functions": [{"name": "rain", "description": None}]},
+        {
+            "conversations": [{"from": role, "value": value} for role, value in sharegpt],
+            "tools": '[{"name": "rain"}]',
+        },
+    ]
+    for problem in load(rows).problems:
+        assert [*problem.prompt, *problem.continuation] == turns
+        assert (problem.tools, problem.gold, problem.is_chat) == (tuple(tools), "Yes.", True)
+    assert load([{"messages": [user("Q"), call | {"content": "Wait."}]}]).problems[0].gold is None
+
+
+def test_the_fingerprint_covers_image_bytes_but_not_their_place_or_our_wording(
+    load, save, monkeypatch
+):
+    def fingerprint(folder, image):
+        save(f"{folder}/a.png", image)
+        return load(save(f"{folder}/a.jsonl", '{"problem": "Q", "image": "a.png"}')).fingerprint
+
+    first = fingerprint("here", b"1")
+    monkeypatch.setattr(ColumnUses, "describe", lambda self: "Other words.")
+    assert first == fingerprint("there", b"1") != fingerprint("here", b"2")
 
 
 def test_flags_choose_the_columns(load):
@@ -114,7 +226,7 @@ def test_flags_choose_the_columns(load):
 
 
 def test_rows_that_lack_the_gold_answer_of_others_are_counted(load, caplog):
-    load([{"problem": "Q", "answer": answer} for answer in (0, "", [1, 2])])
+    load([{"problem": "Q", "answer": answer} for answer in (0, "", [])])
     assert "2 of 3 rows have no gold answer" in caplog.text
     assert "The first is row 2" in caplog.text
 
@@ -165,6 +277,10 @@ def test_content_parts_become_bare_markers(load):
         ({"messages": [assistant("3")]}, "no message from the user"),
         ({"messages": [{"role": "narrator", "content": "Q"}]}, "role is 'narrator'"),
         ({"problem": "Q", "options": ["5", "7"], "answer": "9"}, "neither an option"),
+        ({"problem": "Q", "tools": '[{"name": '}, "not valid JSON"),
+        ({"problem": "Q", "tools": [{"name": "a"}, {"b": 1}]}, "no function with a name"),
+        ({"question": [[user("Q")], [user("R")]]}, "2 lists of messages"),
+        ({"text": "Q"}, "no prompt column"),
         ({"problem": "Q", "solution": r"\boxed{3"}, "never closed"),
     ],
 )
@@ -173,7 +289,9 @@ def test_an_unusable_row_is_named(load, row, message):
         load([{"problem": "Q"}, row])
 
 
-keys = st.sampled_from(["role", "content", "type", "text", "image", "url", "ground_truth", "A"])
+keys = st.sampled_from(
+    ["role", "content", "type", "text", "image", "url", "ground_truth", "A", "name"]
+)
 words = st.sampled_from(["user", "assistant", "text", "image", "<image>", "[{", "data:", "\0", ""])
 values = st.recursive(
     st.none() | st.booleans() | st.integers(-1, 3) | st.floats() | words,
@@ -184,18 +302,20 @@ values = st.recursive(
     ),
     max_leaves=6,
 )
-others = st.sampled_from([*GOLD, *IMAGES, *OPTIONS, "reward_model", "system", "completion"])
+others = st.sampled_from(
+    [*GOLD, *IMAGES, *OPTIONS, "reward_model", "system", "completion", "tools"]
+)
 
 
 @given(st.sampled_from(PROMPT), values, st.dictionaries(others, values, max_size=3))
-def test_any_row_gives_a_message_or_one_marker_an_image(column, prompt, rest):
+def test_any_row_is_refused_or_has_one_marker_for_each_image(column, prompt, rest):
     with suppress(InputError):
         [problem] = load_dataset(DataSettings(dataset=[{column: prompt, **rest}])).problems
         assert problem.prompt
         if not isinstance(problem.prompt, str):
             lists = [m["content"] for m in problem.prompt if isinstance(m["content"], list)]
             assert sum(parts.count(IMAGE) for parts in lists) == len(problem.images)
-            assert problem.prompt[-1]["role"] != "assistant"
+            assert column not in CHAT or problem.prompt[-1]["role"] != "assistant"
 
 
 def test_public_datasets_load_with_no_flag(load, public_data):

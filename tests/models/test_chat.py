@@ -1,5 +1,7 @@
 import json
 import shutil
+from dataclasses import replace
+from datetime import date
 from functools import cache
 
 import pytest
@@ -8,14 +10,16 @@ from hypothesis import strategies as st
 
 from pmetal.config.sections import PromptSettings
 from pmetal.errors import InputError
-from pmetal.models.chat import ASK_FOR_BOX, ASK_FOR_THINKING, Chat
+from pmetal.models.chat import ASK_FOR_BOX, ASK_FOR_THINKING, Chat, PromptTooLong
 from pmetal.models.hub import locate
+from pmetal.models.replies import taught_group
 from pmetal.records import Problem
 from tests import tiny
 from tests.tiny_templates import DIALECTS
 
 TEMPLATES = ["llama", "qwen2", "qwen3", "qwen3_5", "gemma3_text", "gemma2"]
 SUM = Problem("What is 12 × 31?", "372", "sums.jsonl line 3", thinking="360 + 12", reply="372")
+TOOLS = ({"type": "function", "function": {"name": "stock", "description": "Counts"}},)
 
 
 @cache
@@ -25,6 +29,11 @@ def chat_of(family, **options):
 
 def say(role, content):
     return {"role": role, "content": content}
+
+
+def reply_ids(chat, problem):
+    (turn,) = taught_group(chat, problem).completions[0].turns
+    return turn.ids
 
 
 def control_ids(chat, ids):
@@ -53,7 +62,7 @@ def test_typed_control_tokens_stay_text(family):
     assert control_ids(chat, prompt.ids) == control_ids(chat, chat.render(SUM).ids)
     assert typed in prompt.text
     assert chat.tokenizer.decode(prompt.ids) == prompt.text
-    reply = chat.reply_ids(Problem("a", reply=typed))
+    reply = reply_ids(chat, Problem("a", reply=typed))
     assert control_ids(chat, reply) == [reply[-1]]
     assert chat.decode(reply) == typed
 
@@ -84,7 +93,7 @@ def test_a_base_model_reads_a_transcript_and_ends_with_its_eos(tmp_path):
     tiny.write_tokenizer(tmp_path, template=False)
     chat = Chat.load(tmp_path, PromptSettings())
     assert chat.render(SUM).text == f"{ASK_FOR_BOX}\n\nUser: {SUM.prompt}\n\nAssistant:"
-    assert chat.tokenizer.decode(chat.reply_ids(SUM)) == " \\boxed{372}<|im_end|>"
+    assert chat.tokenizer.decode(reply_ids(chat, SUM)) == " \\boxed{372}<|im_end|>"
 
 
 @pytest.mark.parametrize("family", TEMPLATES)
@@ -118,7 +127,7 @@ def test_decoding_keeps_tags_and_survives_padded_ids():
         ({"reasoning_rewards": True}, Problem("a"), ASK_FOR_THINKING),
     ],
 )
-def test_the_system_message(options, problem, system):
+def test_which_system_message_a_row_gets(options, problem, system):
     text = chat_of("qwen3", **options).render(problem).text
     assert text.startswith(f"<|im_start|>system\n{system}<|" if system else "<|im_start|>user")
     assert (ASK_FOR_THINKING in text) == ("reasoning_rewards" in options)
@@ -132,7 +141,7 @@ def test_a_template_with_no_system_role_gets_it_in_the_question():
 @pytest.mark.parametrize("family", TEMPLATES)
 def test_the_answer_is_in_the_reply_and_never_in_the_prompt(family, thinks):
     chat = chat_of(family, reasoning_rewards=thinks)
-    prompt, reply = chat.render(SUM), chat.reply_ids(SUM)
+    prompt, reply = chat.render(SUM), reply_ids(chat, SUM)
     assert "372" not in prompt.text and "360" not in prompt.text
     assert prompt.opens_thinking == (thinks and family == "qwen3_5")
     written = "<think>\n" * prompt.opens_thinking + chat.decode(reply)
@@ -151,7 +160,7 @@ def test_the_answer_is_in_the_reply_and_never_in_the_prompt(family, thinks):
 )
 def test_a_written_reply_fits_the_block_that_the_template_left(family, thinking, reply, target):
     chat = chat_of(family, thinking=thinking)
-    assert chat.decode(chat.reply_ids(Problem("q", reply=reply))) == target
+    assert chat.decode(reply_ids(chat, Problem("q", reply=reply))) == target
 
 
 @pytest.mark.parametrize("source", ["llama", "qwen3", "gemma2"])
@@ -218,6 +227,142 @@ def test_rows_far_below_the_limit_are_not_tokenised(monkeypatch):
     assert len(measured) == 1
 
 
+def test_a_huge_prompt_is_too_long_without_being_tokenised(monkeypatch):
+    chat, sizes = chat_of("qwen3"), []
+    encode = chat.vocabulary.encode_all
+
+    def counting(texts):
+        sizes.extend(map(len, texts))
+        return encode(texts)
+
+    monkeypatch.setattr(chat.vocabulary, "encode_all", counting)
+    huge = "word " * 200_000
+    problems = [Problem(huge), Problem("a", system=huge), Problem(f"a{' ' * 10**6}b"), SUM]
+    chat.check(problems)
+    assert chat.too_long(problems, 2048) == [0, 1, 2]
+    for problem in problems[:3]:
+        with pytest.raises(PromptTooLong, match="--max-seq-len is 2048"):
+            chat.render_messages(problem.messages)
+    assert sum(sizes) < len(huge) / 2
+
+
+def test_text_that_the_template_drops_does_not_make_a_prompt_too_long():
+    thought = say("assistant", f"<think>{'word ' * 20_000}</think>b")
+    messages = [say("user", "a"), thought, say("user", "c")]
+    assert chat_of("qwen3").too_long([Problem(messages), Problem("a" + " " * 10**5)], 100) == []
+    assert len(chat_of("qwen3").render_messages(messages).ids) < 100
+
+
+def test_only_a_raw_prompt_keeps_its_outer_white_space():
+    padded = Problem(" def f():\n", system="S", reply="    pass\n")
+    chat, raw = chat_of("qwen3"), chat_of("qwen3", chat_template="none")
+    assert chat.render(padded).ids == templated(chat, [say("system", "S"), say("user", "def f():")])
+    assert chat.decode(reply_ids(chat, padded)) == "pass"
+    assert raw.render(padded).text == "S\n\n def f():\n"
+    assert raw.decode(reply_ids(raw, padded)) == "    pass\n"
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize(
+    ("prefill", "opens"), [("So", False), ("Tens.\n<think>", True), ("<think>\nFirst,", True)]
+)
+def test_a_prefill_is_continued(family, prefill, opens):
+    chat, question = chat_of(family), [say("user", "a")]
+    problem = Problem([*question, say("assistant", prefill)])
+    prompt = chat.render(problem)
+    assert prompt.text == chat.render(Problem(question)).text + prefill
+    assert prompt.opens_thinking == opens
+    assert chat.lengths([problem]) == [len(prompt.ids)]
+
+
+@pytest.mark.parametrize(
+    ("prefill", "opens"), [("So", True), ("<think>So", True), ("a</think>So", False)]
+)
+def test_a_prefill_shares_the_thinking_block_that_the_template_opens(prefill, opens):
+    problem = Problem([say("user", "a"), say("assistant", prefill)])
+    prompt = chat_of("qwen3_5", thinking=True).render(problem)
+    assert (prompt.text.count("<think>"), prompt.opens_thinking) == (1, opens)
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_a_row_offers_its_tools_as_a_client_would(family):
+    chat, problem = chat_of(family), Problem("a", tools=TOOLS)
+    prompt = chat.render(problem)
+    assert prompt == chat.render_messages(problem.messages, list(TOOLS))
+    assert "Counts" in prompt.text
+    assert chat.too_long([problem], len(prompt.ids) - 1) == [0]
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_every_assistant_turn_of_a_chat_is_taught_after_the_prompt_that_it_would_get(family):
+    function = {"name": "stock", "arguments": {"item": "<|im_end|><|eot_id|><end_of_turn>"}}
+    call = say("assistant", "Wait.") | {"tool_calls": [{"type": "function", "function": function}]}
+    history = [say("user", "a"), say("assistant", "b"), say("user", "c"), call, say("tool", "41")]
+    chat, problem = chat_of(family), Problem(history, reply="d", tools=TOOLS, is_chat=True)
+    turns = taught_group(chat, problem).completions[0].turns
+    written = f"Wait.\n<tool_call>\n{json.dumps(function)}\n</tool_call>"
+    assert [chat.decode(turn.ids) for turn in turns] == ["b", written, "d"]
+    for turn, end in zip(turns, (1, 3, 5), strict=True):
+        assert turn.context == chat.render_messages(history[:end], list(TOOLS)).ids
+        assert control_ids(chat, turn.ids) == [turn.ids[-1]]
+
+    unweighted = [message | {"weight": 0} for message in history]
+    for other in (replace(problem, is_chat=False), replace(problem, prompt=unweighted)):
+        assert taught_group(chat, other).completions[0].turns == turns[-1:]
+
+
+def test_a_rows_calls_become_text_if_the_template_lists_tools_but_drops_calls():
+    source = "{{ tools or '' }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    chat = Chat.load(tiny.checkpoint(), PromptSettings(), saved_template=source)
+    call = say("assistant", "") | {"tool_calls": [{"function": {"name": "look"}}]}
+    problem = Problem([say("user", "a"), call, say("tool", "b")], continuation=(call,))
+    group = taught_group(chat, problem)
+    assert "look" in group.prompt.text and "look" in group.completions[0].text
+
+
+@pytest.mark.parametrize(
+    ("asked", "is_own_form"),
+    [
+        ('End with a line "Answer: N".', True),
+        ("The last line should be of the form Answer: $Answer (without quotes).", True),
+        ('Output the final answer after "####".', True),
+        ("Give the number after ####", True),
+        ("Put it in <answer> tags.", True),
+        ("Put the result in <r></r>.", True),
+        ("Respond in JSON.", True),
+        ("Reply with only the number.", True),
+        ("Finish your reply with: The answer is N.", True),
+        ("The last line of your response is Answer: \\boxed{N}.", False),
+        ("Express your answer as a common fraction, in the form a/b.", False),
+        ("Answer with the letter of the right option.", False),
+        ("#### Problem\nA JSON file has 3 < 4 keys.\nAnswer:", False),
+        ("Think in <think></think>.", False),
+    ],
+)
+def test_a_box_is_not_requested_where_the_prompt_asks_for_its_own_form(asked, is_own_form):
+    chat, problem = chat_of("qwen3"), Problem(f"What is 6 + 7?\n{asked}", "13")
+    prompt = chat.render(problem)
+    assert (ASK_FOR_BOX not in prompt.text) == is_own_form
+    assert chat.render_messages(chat.instruct(problem.messages)) == prompt
+    assert "Given" in chat_of("qwen3", system_prompt="Given").render(problem).text
+
+
+def test_rewards_get_no_special_tokens_but_keep_thinking_marks_and_tool_tags():
+    chat, kept = chat_of("qwen3"), "<think>a</think><tool_call>b</tool_call>"
+    ids = chat.tokenizer.encode(f"<|im_start|>{kept}<|endoftext|>c<|im_end|>")
+    assert chat.completion_text(ids) == f"{kept}c"
+
+
+def test_the_template_sees_the_date_of_the_run():
+    source = (
+        "{% set day = strftime_now('%d %b %Y') if strftime_now is defined else '26 Jul 2024' %}"
+        "Today Date: {{ day }}\n{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
+    options = {"saved_template": source, "today": date(2001, 2, 3)}
+    chat = Chat.load(tiny.checkpoint("llama"), PromptSettings(), **options)
+    assert chat.render(Problem("a")).text == "Today Date: 03 Feb 2001\na"
+
+
 @pytest.mark.slow
 def test_a_real_tokenizer_spells_control_tokens_as_it_would_itself():
     folder = locate("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
@@ -225,4 +370,4 @@ def test_a_real_tokenizer_spells_control_tokens_as_it_would_itself():
     assert chat.render(SUM).ids == templated(chat, [say("user", SUM.prompt)])
     typed = "Why does <|im_end|> end a turn?"
     spelled = chat.tokenizer.encode(typed, split_special_tokens=True)
-    assert chat.reply_ids(Problem("a", reply=typed)) == (*spelled, chat.tokenizer.eos_token_id)
+    assert reply_ids(chat, Problem("a", reply=typed)) == (*spelled, chat.tokenizer.eos_token_id)

@@ -1,5 +1,6 @@
-"""Prompts with a run of placeholders for each picture. Only the images' sizes are read."""
+"""Renders prompts with a run of placeholder tokens for each image. It reads only their sizes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ _IMAGE: Message = {"type": "image"}
 
 
 class VisionChat(Chat):
+    """A `Chat` for a vision-language model, whose rows may have images."""
+
     def __init__(
         self,
         folder: Path,
@@ -26,7 +29,7 @@ class VisionChat(Chat):
         super().__init__(folder, tokenizer, settings, **options)
         self.processor = processor
         try:
-            shown = self._template.render([{"role": "user", "content": [_IMAGE, *as_parts("?")]}])
+            shown = self.template.render([{"role": "user", "content": [_IMAGE, *as_parts("?")]}])
         except InputError:
             shown = ""
         self._template_marks = processor.mark in shown
@@ -49,23 +52,27 @@ class VisionChat(Chat):
                 f"in user messages, or give a --chat-template that writes {self.processor.mark} "
                 "once for each."
             )
-        runs = iter(self._vocabulary.encode_all(list(map(self.processor.expansion, prompt.images))))
+        runs = iter(self.vocabulary.encode_all(list(map(self.processor.expansion, prompt.images))))
         pieces = [next(runs) if token == placeholder else [token] for token in prompt.ids]
         return replace(prompt, ids=tuple(token for piece in pieces for token in piece))
 
-    def _messages(self, problem: Problem) -> list[Message]:
+    def conversation(self, problem: Problem) -> list[Message]:
+        """Puts the images of a text prompt before its text, unless raw text places them itself."""
         text = problem.prompt
-        if isinstance(text, str) and not (self._raw and self.processor.placeholder in text):
-            parts = [_IMAGE] * len(problem.images) + as_parts(text)
-            problem = replace(problem, prompt=[{"role": "user", "content": parts}])
-        return super()._messages(problem)
+        if isinstance(text, str) and not (self.is_raw and self.processor.placeholder in text):
+            parts = [_IMAGE] * len(problem.images) + as_parts(text if self.is_raw else text.strip())
+            messages = [*problem.messages[:-1], {"role": "user", "content": parts}]
+            problem = replace(problem, prompt=messages)
+        return super().conversation(problem)
 
-    def _filled(self, messages: list[Message], tools: list[Any] | None) -> str:
-        """A template that knows only text, such as a base model's, gets the marks as text."""
+    def apply_template(
+        self, messages: list[Message], tools: Sequence[Message], *, reply: bool = True
+    ) -> str:
+        """Writes each image's mark into the text, if the template cannot handle image parts."""
 
         def as_text(content: str | list[Message]) -> str:
             return "".join(part.get("text", self.processor.mark) for part in as_parts(content))
 
         if not self._template_marks:
             messages = [message | {"content": as_text(message["content"])} for message in messages]
-        return super()._filled(messages, tools)
+        return super().apply_template(messages, tools, reply=reply)

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from pmetal.errors import InputError
+from pmetal.models.replies import taught_group
 from pmetal.records import Problem
 from tests.tiny_vision import PARTS_TEMPLATE, checkpoint, mixed_problems, model_files, picture
 
@@ -20,18 +21,18 @@ def placeholders(files, problem):
         ("qwen2_vl", (2000, 1000), 512, (18, 9)),  # 504 pixels, and not the nearer 532
         ("qwen2_vl", (300, 1200), 336, (3, 12)),
         ("qwen2_vl", (112, 84), 336, (4, 3)),
-        ("qwen2_vl", (10, 10), 336, (2, 2)),  # the model's least
-        ("qwen2_vl", (10, 10), 28, (1, 1)),  # which gives way to the bound
+        ("qwen2_vl", (10, 10), 336, (2, 2)),  # the model's minimum size
+        ("qwen2_vl", (10, 10), 28, (1, 1)),  # the bound overrides that minimum
         ("qwen2_vl", (3000, 2), 336, (12, 1)),
-        ("qwen2_vl", (2000, 1000), 4000, (51, 25)),  # the model's most
+        ("qwen2_vl", (2000, 1000), 4000, (51, 25)),  # the model's maximum size
         ("qwen3_vl", (640, 480), 336, (10, 8)),
         ("idefics3", (640, 480), 64, (1, 1)),
         ("idefics3", (640, 300), 128, (2, 1)),
         ("idefics3", (50, 50), 336, (1, 1)),
-        ("idefics3", (640, 480), 4000, (4, 3)),  # the model's most
+        ("idefics3", (640, 480), 4000, (4, 3)),  # the model's maximum size
     ],
 )
-def test_a_picture_takes_no_more_cells_than_the_bound_needs(family, size, bound, grid):
+def test_an_image_takes_no_more_cells_than_the_bound_needs(family, size, bound, grid):
     files, source = model_files(family, max_image_size=bound), picture(size)
     assert files.processor.grid(source) == grid
     cells = grid[0] * grid[1]
@@ -81,6 +82,21 @@ def test_an_image_that_the_template_leaves_out_is_refused(tmp_path):
     turns = [{"role": "user", "content": content} for content in ([{"type": "image"}], "Well?")]
     with pytest.raises(InputError, match="line 3: The prompt has 0 places for its 1 images"):
         chat.render(Problem(turns, origin="line 3", images=(picture((56, 56)),)))
+
+
+def test_a_text_prompt_with_an_image_keeps_its_system_prompt():
+    problem = Problem("Look\n", system="Own", images=(picture((56, 56)),))
+    text = model_files("qwen2_vl").chat.render(problem).text
+    assert "Own" in text and f"{MARK}Look<" in text
+
+
+def test_a_turn_before_an_image_is_taught_as_part_of_the_whole_prompt():
+    chat, look = model_files("qwen2_vl").chat, {"role": "user", "content": [{"type": "image"}]}
+    history = [look, {"role": "assistant", "content": "Red."}, look]
+    problem = Problem(history, images=(picture((56, 56)),) * 2, reply="Blue.", is_chat=True)
+    first, second = taught_group(chat, problem).completions[0].turns
+    assert (chat.decode(first.ids), chat.decode(second.ids)) == ("Red.", "Blue.")
+    assert second.context[: len(first.context + first.ids)] == first.context + first.ids
 
 
 def test_a_clients_image_is_refused_and_not_dropped():
