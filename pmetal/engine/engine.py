@@ -109,7 +109,7 @@ class Engine:
     def _prefill(self) -> list[Sequence]:
         """Runs one prefill pass. After the last one, samples each new sequence's first token."""
         for prefix in self.scheduler.needing_prefill():
-            prefix.num_computed = self.runner.start_prefill(prefix)
+            prefix.num_computed = self.runner.begin(prefix)
         if chunks := self.scheduler.next_chunks():
             self.runner.prefill(chunks)
             for prefix, count in chunks:

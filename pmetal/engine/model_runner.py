@@ -55,7 +55,7 @@ class ModelRunner:
     def nbytes(self) -> int:
         return sum(x.nbytes for x in self.arrays)
 
-    def start_prefill(self, prefix: Prefix) -> int:
+    def begin(self, prefix: Prefix) -> int:
         """Returns how many prompt tokens are already computed, or found in the prefix cache."""
         if prefix not in self._prefilled:
             self._prefilled[prefix] = _PrefillState(

@@ -27,7 +27,7 @@ class UnbatchedRunner:
     def nbytes(self) -> int:
         return sum(x.nbytes for x in self.arrays)
 
-    def start_prefill(self, prefix: Prefix) -> int:
+    def begin(self, prefix: Prefix) -> int:
         return prefix.num_computed
 
     def prefill(self, chunks: list[tuple[Prefix, int]]) -> None:

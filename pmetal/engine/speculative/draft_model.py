@@ -49,7 +49,7 @@ class ModelDrafter:
 
     def _catch_up(self, seq: Sequence) -> list[int]:
         """Brings the draft model's KV cache nearly up to date, and returns the ids it lacks."""
-        while left := seq.prefix.length - self._runner.start_prefill(seq.prefix):
+        while left := seq.prefix.length - self._runner.begin(seq.prefix):
             self._runner.prefill([(seq.prefix, min(left, self._chunk))])
         read, guessed = self._cached.get(seq, (0, []))
         read += shared_length(guessed, seq.ids[read:-1])
