@@ -1,4 +1,4 @@
-"""The commands as functions. A keyword is a flag's name with underscores."""
+"""The commands as Python functions. Each keyword is a flag's name with underscores."""
 
 import contextlib
 import logging
@@ -6,10 +6,12 @@ import os
 from collections.abc import Iterator
 from typing import Any, Unpack
 
+from pmetal.commands.inheriting import inherit
 from pmetal.config.commands import EvalSettings, GrpoSettings, TrainSettings
 from pmetal.config.keywords import EvalKeywords, GrpoKeywords, StrPath, TrainKeywords
 from pmetal.config.resolve import resolve
 from pmetal.reporting.notices import shown_notices
+from pmetal.training.signals import relax_gpu_watchdog
 
 
 def grpo(*, config: StrPath | None = None, **settings: Unpack[GrpoKeywords]) -> dict[str, Any]:
@@ -17,8 +19,9 @@ def grpo(*, config: StrPath | None = None, **settings: Unpack[GrpoKeywords]) -> 
 
     `dataset` may be a list of rows, and `reward` may hold functions. Keywords override `config`.
     """
-    with _speaking():
-        resolved = resolve(GrpoSettings, settings, config)
+    relax_gpu_watchdog()
+    with _notices_on_stderr():
+        resolved = resolve(GrpoSettings, settings, config, inherit)
         from pmetal.commands.grpo import run
 
         return run(resolved)
@@ -26,8 +29,9 @@ def grpo(*, config: StrPath | None = None, **settings: Unpack[GrpoKeywords]) -> 
 
 def train(*, config: StrPath | None = None, **settings: Unpack[TrainKeywords]) -> dict[str, Any]:
     """Warm-starts on worked solutions, as `pmetal train` does, and returns the run's summary."""
-    with _speaking():
-        resolved = resolve(TrainSettings, settings, config)
+    relax_gpu_watchdog()
+    with _notices_on_stderr():
+        resolved = resolve(TrainSettings, settings, config, inherit)
         from pmetal.commands.train import run
 
         return run(resolved)
@@ -35,15 +39,15 @@ def train(*, config: StrPath | None = None, **settings: Unpack[TrainKeywords]) -
 
 def evaluate(*, config: StrPath | None = None, **settings: Unpack[EvalKeywords]) -> dict[str, Any]:
     """Measures a model, or an adapter against its base. Returns what `pmetal eval --json` does."""
-    with _speaking():
-        resolved = resolve(EvalSettings, settings, config)
+    with _notices_on_stderr():
+        resolved = resolve(EvalSettings, settings, config, inherit)
         from pmetal.commands.evaluate import run
 
         return run(resolved)
 
 
 @contextlib.contextmanager
-def _speaking() -> Iterator[None]:
+def _notices_on_stderr() -> Iterator[None]:
     """Notices go to stderr, unless the caller has set up logging."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
     is_set_up = logging.getLogger("pmetal").hasHandlers()

@@ -1,20 +1,20 @@
-"""The failures that are reported as a message, with no traceback."""
+"""The errors that pmetal reports as a message, with no traceback."""
 
 
 class PmetalError(Exception):
-    """Its text names the cause and the remedy."""
+    """The base class. An error's text names the cause and the remedy."""
 
     exit_status = 1
 
 
 class InputError(PmetalError):
-    """A flag, file, model or row that the user has to change."""
+    """The user has to change a flag, file, model or row."""
 
     exit_status = 2
 
 
 class RunError(PmetalError):
-    """Work that started well and cannot go on."""
+    """The inputs were accepted, but the work failed."""
 
 
 class Interrupted(PmetalError):

@@ -1,28 +1,32 @@
-"""Choosing a run's folder and holding it, so that no run harms another."""
+"""Chooses a run's folder and locks it, so that no run can harm another."""
 
 import contextlib
+import logging
 import os
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import filelock
+import psutil
 
 from pmetal.checkpoints import store
 from pmetal.config.folders import CONFIG_FILE, free_folders, newest_folder
 from pmetal.config.sections import RunSettings
-from pmetal.errors import InputError
+from pmetal.errors import InputError, RunError
 from pmetal.models import adapter
 from pmetal.models.files import companion_files
 from pmetal.models.record import RECORD_FILE
 from pmetal.reporting.logs import COMPLETIONS, METRICS
+
+logger = logging.getLogger(__name__)
 
 SUMMARY_FILE = "summary.json"
 BEST_FOLDER = "best"
 MODEL_FILE = "model.safetensors"
 RESULT_FILES = (adapter.WEIGHTS_FILE, MODEL_FILE)
 _LOCK_FILE = ".lock"
-# In the order of their removal: if that is cut short, what is left can still be resumed.
+# --overwrite removes them in this order, so that if it is interrupted, the rest can be resumed.
 _RUN_FILES = (
     *(SUMMARY_FILE, *RESULT_FILES, adapter.CONFIG_FILE, RECORD_FILE, BEST_FOLDER),
     *(store.FOLDER, METRICS, COMPLETIONS, CONFIG_FILE),
@@ -30,10 +34,12 @@ _RUN_FILES = (
 
 
 @contextlib.contextmanager
-def claim(settings: RunSettings, command: str, inputs: Mapping[str, Path | None]) -> Iterator[Path]:
+def claim(
+    settings: RunSettings, command: str, inputs: Mapping[str, Path | str | None]
+) -> Iterator[Path]:
     """Locks the run's folder, and removes it again if it is new and the run never begins.
 
-    `inputs` has the folders that the run reads, by flag. It may not write over those.
+    `inputs` has the files and folders that the run reads, by flag. It may not write over those.
     """
     reuses = settings.resume or settings.overwrite
     named = settings.output or (newest_folder(command) if reuses else None)
@@ -52,6 +58,31 @@ def claim(settings: RunSettings, command: str, inputs: Mapping[str, Path | None]
     )
 
 
+class RunFolder:
+    """Finds the locked folder of a run in progress, even after the user has moved or renamed it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = path, (path / _LOCK_FILE).stat()
+
+    @property
+    def path(self) -> Path:
+        if not self._has_lock(self._path):
+            # The system knows where the lock file, which this process holds open, is now.
+            folders = (Path(file.path).parent for file in psutil.Process().open_files())
+            if not (moved := next(filter(self._has_lock, folders), None)):
+                raise RunError(
+                    f"{self._path} was deleted, or moved to another disk, during the run."
+                )
+            logger.warning("The run's folder has moved to %s. The run goes on there.", moved)
+            self._path = moved
+        return self._path
+
+    def _has_lock(self, folder: Path) -> bool:
+        with contextlib.suppress(OSError):
+            return os.path.samestat((folder / _LOCK_FILE).stat(), self._lock)
+        return False
+
+
 def clear(folder: Path) -> None:
     """Removes what a run wrote, and nothing else that is in the folder."""
     if (folder / CONFIG_FILE).exists():
@@ -65,7 +96,7 @@ def clear(folder: Path) -> None:
 
 
 def sweep(folder: Path) -> None:
-    """Removes the halves of files that a killed run left, which can be gigabytes."""
+    """Removes the partly written files that a killed run left, which can take gigabytes."""
     shutil.rmtree(folder / store.FOLDER / ".partial", ignore_errors=True)
     for place in (folder, folder / BEST_FOLDER):
         for name in _RUN_FILES:
@@ -73,22 +104,22 @@ def sweep(folder: Path) -> None:
                 path.unlink()
 
 
-def _check(folder: Path, inputs: Mapping[str, Path | None]) -> None:
+def _check(folder: Path, inputs: Mapping[str, Path | str | None]) -> None:
     existing = next(path for path in _upwards(folder) if os.path.lexists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(f"{existing} is not a folder that can be written to. Choose another -o.")
-    for flag, start in inputs.items():
-        if start and os.path.realpath(start) in map(
-            os.path.realpath, (folder, folder / BEST_FOLDER)
-        ):
-            raise InputError(f"The run would replace its own {flag}, {start}. Choose another -o.")
+    replaced = [path for path in (folder, *_run_files(folder)) if path.exists()]
+    for flag, source in inputs.items():
+        # By inode: on a Mac, Run and run are one folder.
+        if source and os.path.exists(source) and any(map(Path(source).samefile, replaced)):  # noqa: PTH110
+            raise InputError(f"The run would replace its own {flag}, {source}. Choose another -o.")
     if os.path.lexists(folder / "config.json") and not os.path.lexists(folder / CONFIG_FILE):
         raise InputError(f"{folder} has a config.json that no run wrote. Choose another -o.")
 
 
 @contextlib.contextmanager
 def _hold(folder: Path) -> Iterator[bool]:
-    """False if another run has it. The system lets go of the lock however the process ends."""
+    """Yields False if another run has the lock. The system releases it when the process ends."""
     made = [path for path in _upwards(folder) if not os.path.lexists(path)]
     lock = filelock.FileLock(folder / _LOCK_FILE)
     try:

@@ -13,12 +13,14 @@ logger = logging.getLogger(__name__)
 
 
 def find_checkpoint(folder: Path | None, world: World) -> Checkpoint | None:
-    """The first rank's, on every rank."""
+    """Returns rank 0's newest checkpoint on every rank, or None if it has none."""
     found = _newest_whole(folder) if folder else None
     if world.size == 1:
         return found
     if not (
-        head := world.gather(found and [found.step, found.state.model_dump(), [*found.tensors]])[0]
+        head := world.gather(
+            found and [found.step, found.state.model_dump(mode="json"), [*found.tensors]]
+        )[0]
     ):
         return None
     step, state, files = head

@@ -1,9 +1,11 @@
 """What a checkpoint holds besides tensors, and the keys under which state.json stores it."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from pmetal.models.record import TrainingRecord
 
 
 @dataclass(frozen=True)
@@ -14,13 +16,22 @@ class TrainerState:
     tokens: int = 0
     loss_sum: float = 0.0
     reward_sum: float = 0.0
-    rewarded_steps: int = 0
+    rewarded_steps: int = 0  # in which any reward scored a completion
+    unscored_steps: int = 0  # in which the task's rewards scored none
+    updated_steps: int = 0  # with a gradient that was finite and not zero
+    skipped_updates: int = 0  # whose gradient was not finite
     evaluated_step: int | None = None
     best_step: int | None = None
     best_score: float | None = None
-    score_name: str | None = None
-    first_score: float | None = None
+    score_name: Literal["accuracy", "reward", "loss"] | None = None
+    first_score: float | None = None  # at step 0
     last_score: float | None = None
+    first_scores: tuple[float | None, ...] = ()  # the same two, for each problem
+    last_scores: tuple[float | None, ...] = ()
+
+    def without_scores(self) -> Self:
+        """For when the held-out measure has changed, and earlier scores no longer compare."""
+        return replace(self, best_step=None, best_score=None, first_score=None, first_scores=())
 
 
 class SavedState(BaseModel):
@@ -28,11 +39,15 @@ class SavedState(BaseModel):
 
     command: str
     settings: dict[str, Any]
-    model: str  # a fingerprint, as are the next two
-    dataset: str
-    eval_set: str | None = Field(default=None, alias="held_out")
+    record: TrainingRecord | None = None  # format 1 has none
     lora_scale: float | None
     budget_bytes: list[int]  # of each rank's memory plan
+    # Fingerprints, which a resumed run compares with its inputs.
+    model: str
+    dataset: str
+    tokenizer: str | None = None
+    rewards: dict[str, str] = {}  # of each reward's file or model
+    eval_set: str | None = Field(default=None, alias="held_out")  # its rows and their measure
     # The rest changes from step to step.
     trainer: TrainerState = Field(default=TrainerState(), alias="progress")
     updates: int = 0  # that the optimiser has made

@@ -1,4 +1,4 @@
-"""Checkpoints: whole or absent, checked when read, and only the last few kept."""
+"""Writes checkpoints atomically, verifies them on reading, and keeps the newest three."""
 
 import hashlib
 import json
@@ -16,11 +16,11 @@ from pmetal.checkpoints.state import SavedState
 from pmetal.errors import InputError
 from pmetal.files import write_atomically
 from pmetal.models.adapter import Adapter
+from pmetal.models.record import FORMAT_VERSION
 from pmetal.models.tensors import Tensors, write_tensors
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 FOLDER = "checkpoints"
 _KEPT = 3
 _STATE = "state.json"
@@ -49,7 +49,7 @@ def save_checkpoint(run: Path, checkpoint: Checkpoint) -> None:
             write_tensors(partial / f"{name}.safetensors", tensors)
             digests[name] = _file_digest(partial / f"{name}.safetensors")
         _write_state(partial, checkpoint, digests)
-        # From this step on, any were found damaged, and their steps are being taken again.
+        # A checkpoint of this step or a later one was found damaged, and is being replaced.
         for folder in _newest_first(run):
             if _step(folder) >= checkpoint.step:
                 shutil.rmtree(folder)
@@ -61,13 +61,13 @@ def save_checkpoint(run: Path, checkpoint: Checkpoint) -> None:
 
 
 def amend_checkpoint(run: Path, checkpoint: Checkpoint) -> None:
-    """For a step whose tensors are saved already, and whose state an evaluation has changed."""
+    """Rewrites only the state of a saved checkpoint, after an evaluation has changed it."""
     folder = _folder(run, checkpoint.step)
     _write_state(folder, checkpoint, json.loads((folder / _STATE).read_bytes())["sha256"])
 
 
 def load_checkpoint(run: Path) -> Checkpoint | None:
-    """The newest that is whole, with tensors that are read when used. None if there is none."""
+    """Reads the newest checkpoint that is not damaged, if any. Its tensors load lazily."""
     folders = _newest_first(run)
     for folder in folders:
         try:
@@ -88,7 +88,7 @@ def newest_step(run: Path) -> int:
 
 def _write_state(folder: Path, checkpoint: Checkpoint, digests: Mapping[str, str]) -> None:
     head = {"format_version": FORMAT_VERSION, "step": checkpoint.step}
-    state = checkpoint.state.model_dump(by_alias=True)
+    state = checkpoint.state.model_dump(mode="json", by_alias=True)
     sha256 = {**digests, "state": _state_digest(state)}
     text = json.dumps({**head, "sha256": sha256, "state": state})
     write_atomically(folder / _STATE, text + "\n")

@@ -1,3 +1,5 @@
+"""`pmetal grpo`"""
+
 from pmetal.cli.options import settings_command
 from pmetal.cli.training import run_and_print
 from pmetal.config.commands import GrpoSettings

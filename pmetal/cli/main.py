@@ -13,8 +13,8 @@ from pmetal.reporting.notices import say, shown_notices
 # Each is the function of that name in the module of that name.
 COMMANDS = {
     "grpo": "Train by reinforcement learning.",
-    "train": "Warm-start on worked solutions.",
-    "eval": "Measure accuracy and pass@k, or compare an adapter with its base.",
+    "train": "Fine-tune on worked solutions or chats, as a warm start.",
+    "eval": "Measure a model, or compare adapters with their base.",
     "score": "Run the rewards on saved completions.",
     "report": "Show a run's curves and samples.",
     "export": "Write a run as a PEFT adapter or a fused model.",

@@ -1,4 +1,4 @@
-"""Turns a settings class into a command's flags."""
+"""Generates a command's flags from its settings class."""
 
 import inspect
 import json
@@ -12,6 +12,7 @@ import click
 from click.core import ParameterSource
 from pydantic.fields import FieldInfo
 
+from pmetal.commands.inheriting import inherit
 from pmetal.config.resolve import MAY_BE_PATHS, resolve
 from pmetal.config.sections import S, flag
 
@@ -50,7 +51,7 @@ def settings_command(kind: type[S]) -> Callable[[Callable[[S, bool], None]], cli
             given = {k: v for k, v in values.items() if source(k) is not ParameterSource.DEFAULT}
             if given.get("log_metrics") == "":
                 given["log_metrics"] = True
-            function(resolve(kind, given, config), as_json)
+            function(resolve(kind, given, config, inherit), as_json)
 
         command = SectionedCommand(function.__name__, callback=run, help=function.__doc__)
         command.titles = {}
@@ -104,6 +105,6 @@ def _option(name: str, field: FieldInfo) -> click.Option:
 
 
 def _first(annotation: Any) -> Any:
-    """A union's first member is the one that a flag gives."""
+    """The type that a flag parses to: the first member of a union, or else the type itself."""
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     return typing.get_args(annotation)[0] if is_union else annotation

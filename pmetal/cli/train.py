@@ -1,3 +1,5 @@
+"""`pmetal train`"""
+
 from pmetal.cli.options import settings_command
 from pmetal.cli.training import run_and_print
 from pmetal.config.commands import TrainSettings
@@ -5,5 +7,5 @@ from pmetal.config.commands import TrainSettings
 
 @settings_command(TrainSettings)
 def train(settings: TrainSettings, as_json: bool) -> None:
-    """Warm-start on worked solutions or chats. The sampling flags apply to --eval-dataset."""
+    """Fine-tune on worked solutions or chats (SFT). The sampling flags apply to --eval-dataset."""
     run_and_print(settings, as_json)

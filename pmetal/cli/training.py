@@ -1,4 +1,4 @@
-"""What `pmetal grpo` and `pmetal train` print."""
+"""Runs `pmetal grpo` or `pmetal train`, and prints its summary."""
 
 import contextlib
 import importlib
@@ -11,10 +11,13 @@ from pmetal.cli.options import print_json
 from pmetal.config.commands import GrpoSettings, TrainSettings
 from pmetal.errors import Interrupted
 from pmetal.reporting.text import inert
-from pmetal.training.signals import Stopper
+from pmetal.training.signals import Stopper, relax_gpu_watchdog
+
+_REWARD_INPUTS = {"strings": "strings (--reward-messages gives messages)", "messages": "messages"}
 
 
 def run_and_print(settings: GrpoSettings | TrainSettings, as_json: bool) -> None:
+    relax_gpu_watchdog()
     with contextlib.redirect_stdout(sys.stderr):  # libraries print, and stdout is the result's
         from pmetal.distributed.heartbeat import connect
 
@@ -24,7 +27,7 @@ def run_and_print(settings: GrpoSettings | TrainSettings, as_json: bool) -> None
         if stopper.reason:
             raise Interrupted(f"{stopper.reason}. The run was still loading, and wrote nothing.")
         summary = command.run(settings)
-    if summary["output"] is None:  # another rank speaks for the run
+    if summary["output"] is None:  # only rank 0 prints
         return
     if as_json:
         print_json(summary)
@@ -38,6 +41,11 @@ def _preview(summary: dict[str, Any]) -> str:
         "problems": f"{summary['problems']} ({summary['skipped_rows']} rows skipped)",
         "prompt tokens": f"median {tokens['median']:g}, longest {tokens['max']}",
         "steps": summary["steps"],
+        **(
+            {"reward functions get": _REWARD_INPUTS[kind]}
+            if (kind := summary["reward_input"])
+            else {}
+        ),
         "output": summary["output"],
         "device": summary["device"],
         **{
@@ -58,5 +66,12 @@ def _result(summary: dict[str, Any]) -> str:
     lines = [f"{steps} in {summary['wall_s']:.0f} s, {outcome}. The run is in {summary['output']}"]
     if (scores := summary["held_out"]) and scores["step"]:
         form = "Held-out {metric}: {before:.2f} before training, {after:.2f} after step {step}"
+        if (change := summary["held_out_comparison"]) and change["interval_after"]:
+            low, high = change["interval_after"]
+            verdict = "exceeds the noise" if change["significant"] else "is within the noise"
+            lines.append(
+                f"The held-out change {verdict} (p = {change['p_value']:.2g}). The 95% interval "
+                f"after training is {low:.2f} to {high:.2f}."
+            )
         lines.append(form.format(**scores))
     return "\n".join(lines)

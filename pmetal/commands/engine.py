@@ -1,6 +1,7 @@
-"""Builds the engine that the settings ask for, as far as the model allows."""
+"""Builds the inference engine, with the KV cache and speculation that the settings ask for."""
 
 import logging
+from dataclasses import replace
 
 from pmetal.config.commands import ModelCommandSettings
 from pmetal.config.sections import EngineSettings, ModelSettings, PromptSettings
@@ -22,10 +23,15 @@ logger = logging.getLogger(__name__)
 
 
 def build_engine(
-    policy: Policy, chat: Chat, command: ModelCommandSettings, budget: Budget
+    policy: Policy,
+    chat: Chat,
+    command: ModelCommandSettings,
+    budget: Budget,
+    context_length: int | None = None,
 ) -> Engine:
+    budget = replace(budget, max_model_len=context_length or budget.max_model_len)
     settings = command.section(EngineSettings)
-    if not isinstance(policy.network, PackedModel):  # loading has said what is off
+    if not isinstance(policy.network, PackedModel):  # loading has warned of this
         return Engine(UnbatchedRunner(policy.network), chat.stop_ids, budget)
     runner = ModelRunner(policy.network, settings.grpo_kv_bits, budget.prefix_cache_bytes)
     speculation = None
@@ -35,7 +41,7 @@ def build_engine(
             speculation = Speculation(drafter, settings.speculative_draft_tokens)
         else:
             logger.warning(
-                "Speculation is off: this model's recurrent state cannot forget a rejected draft."
+                "Speculation is off: this model's recurrent state cannot be rolled back."
             )
     return Engine(runner, chat.stop_ids, budget, speculation)
 
@@ -62,8 +68,8 @@ def _drafter(chat: Chat, model: ModelSettings, settings: EngineSettings, budget:
     network = load_policy(folder, model.model_copy(update={"model": settings.draft_model})).network
     if not isinstance(network, PackedModel) or any(network.recurrent):
         raise InputError(
-            f"--draft-model {settings.draft_model} cannot forget a rejected draft. Choose a Llama, "
-            "Qwen2, Qwen3 or Gemma 3 model, or use --speculative alone."
+            f"--draft-model {settings.draft_model} cannot roll back a rejected draft. Choose a "
+            "Llama, Qwen2, Qwen3 or Gemma 3 model, or use --speculative alone."
         )
     runner = ModelRunner(network, settings.grpo_kv_bits)
     return ModelDrafter(runner, len(chat.tokenizer), budget.prefill_tokens)

@@ -1,54 +1,76 @@
-"""The held-out problems of a training run, and the rewards that score them."""
+"""The held-out problems of a training run, and what measures the policy on them."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pmetal.commands.inputs import has_gold, read_rows, usable_rows, warn_of_overlap
+from pmetal.commands.inputs import has_gold, read_rows, usable_rows, without
+from pmetal.commands.loading import ModelFiles
 from pmetal.config.commands import TrainingSettings
 from pmetal.config.sections import RewardSettings, SamplingSettings
 from pmetal.data.dataset import Dataset
 from pmetal.engine.engine import Engine
 from pmetal.errors import InputError
-from pmetal.models.chat import Chat
+from pmetal.evaluation.figures import Measure, measure_of
+from pmetal.evaluation.overlap import ProblemHashes
 from pmetal.ops.noise import key_of
-from pmetal.records import Problem
+from pmetal.records import Group, Problem
 from pmetal.rewards.choice import choose_rewards
 from pmetal.rewards.scorer import Scorer
 from pmetal.rollout.source import DatasetSource, GroupSource
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class EvalSet:
     problems: Sequence[Problem]
+    fingerprint: str
     make_source: Callable[[Engine], GroupSource]
     scorer: Scorer
-    grader: Scorer | None = None  # for `accuracy`, where that is not among the run's rewards
+    measure: Measure
+    grader: Scorer | None = None  # logs `accuracy`, where that is not among the run's rewards
+    examples: Sequence[Group] = ()  # with their own replies, if the measure is the loss
 
 
 def read_eval_set(
     settings: TrainingSettings,
-    chat: Chat,
+    model: ModelFiles,
     training: Dataset,
     scorer: Scorer | None,
     stack: contextlib.ExitStack,
 ) -> EvalSet | None:
+    """`scorer` has the run's rewards. Supervised training has none, and is graded by accuracy."""
     if settings.eval_dataset is None:
         return None
     dataset, grader = read_rows(settings, held_out=settings.eval_dataset), None
-    is_graded = scorer and any(reward.name == "accuracy" for reward in scorer.rewards)
+    is_graded = scorer is not None and measure_of(scorer) == "accuracy"
     if has_gold(dataset.problems) and not is_graded:
-        grader = stack.enter_context(Scorer(choose_rewards(RewardSettings(), has_gold=True)))
-    if not (judge := scorer or grader):
+        accuracy = choose_rewards(RewardSettings(reward=["accuracy"]), has_gold=True)
+        grader = stack.enter_context(Scorer(accuracy))
+    elif is_graded and not has_gold(dataset.problems):
         raise InputError(
             f"{dataset.name} has no gold answers to evaluate by. Name them with "
             "--response-column, or drop --eval-dataset."
         )
-    problems = usable_rows(dataset, settings, chat, judge).problems
-    warn_of_overlap(training.problems, problems)
+    judge = scorer or grader or stack.enter_context(Scorer([]))
+    dataset = usable_rows(dataset, settings, model.chat, scorer)
+    trained = ProblemHashes.of(training.problems, model.record)
+    if seen := trained.find(dataset.problems):
+        remedy = "All its problems are training problems too. Give --eval-dataset rows of its own."
+        total, dataset = len(dataset.problems), without(dataset, seen, remedy)
+        logger.warning(
+            "%d of %d evaluation problems are training problems too, and are left out.",
+            len(seen),
+            total,
+        )
     sampling, key = settings.section(SamplingSettings), key_of(settings.seed, "eval")
 
     def make_source(engine: Engine) -> GroupSource:
-        return DatasetSource(problems, chat, engine, sampling, 1, key)
+        return DatasetSource(dataset.problems, model.chat, engine, sampling, 1, key)
 
-    return EvalSet(problems, make_source, judge, grader if scorer else None)
+    grader = grader if scorer else None
+    return EvalSet(
+        dataset.problems, dataset.fingerprint, make_source, judge, measure_of(judge), grader
+    )

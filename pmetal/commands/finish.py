@@ -1,4 +1,4 @@
-"""However a run ends, it saves what it can, writes its summary, and says how to go on."""
+"""Ends a training run, whatever stopped it: saves, writes the summary, and says how to resume."""
 
 import logging
 import shlex
@@ -9,9 +9,13 @@ from pmetal.checkpoints.state import TrainerState
 from pmetal.checkpoints.store import newest_step
 from pmetal.config.commands import TrainingSettings
 from pmetal.errors import Interrupted, PmetalError, RunError
+from pmetal.evaluation.figures import comparison
+from pmetal.masking import mask_secrets
 from pmetal.ops import device, registry
+from pmetal.reporting.logs import plain
 from pmetal.training.loop import Loop
 from pmetal.training.signals import TIMEOUT, Stopper, StopRequested
+from pmetal.training.success import check_success
 
 logger = logging.getLogger(__name__)
 
@@ -19,12 +23,12 @@ Summary = dict[str, Any]
 
 _UNKNOWN_WHILE_LOADING = (
     *("dataset", "problems", "skipped_rows", "ranks", "memory_plan"),
-    *("train_loss", "reward_mean", "held_out", "best_step", "best_score"),
+    *("train_loss", "reward_mean", "held_out", "held_out_comparison", "best_step", "best_score"),
 )
 
 
 def summary_of(facts: Summary, loop: Loop) -> Summary:
-    """`ok` is false until the run has ended well, since the launcher hides a rank's exit status."""
+    """`ok` stays false until the run succeeds, since `mlx.launch` hides a rank's exit status."""
     done = loop.recorder.state
     return {
         "ok": False,
@@ -34,29 +38,40 @@ def summary_of(facts: Summary, loop: Loop) -> Summary:
         "train_loss": done.loss_sum / done.step if done.step else None,
         "reward_mean": done.reward_sum / done.rewarded_steps if done.rewarded_steps else None,
         "held_out": _held_out(done),
+        "held_out_comparison": _comparison(done),
         "best_step": done.best_step,
         "best_score": done.best_score,
         "wall_s": loop.stopper.elapsed,
     }
 
 
-def conclude(command: str, facts: Summary, loop: Loop, cause: BaseException | None) -> Summary:
-    """`cause` is what ended the loop early."""
+def conclude(
+    settings: TrainingSettings, facts: Summary, loop: Loop, cause: BaseException | None
+) -> Summary:
+    """Saves the run, and returns its summary or raises. `cause` is what ended the loop early."""
     recorder, world, folder = loop.recorder, loop.updater.world, facts["output"]
     stopped = loop.stopper.reason if isinstance(cause, StopRequested) else None
+    if cause is None or stopped == TIMEOUT:
+        try:
+            check_success(recorder.initial, recorder.state, has_ended=True)
+        except RunError as error:
+            cause, stopped = error, None
     failure = world.fail(cause) if cause and (not stopped or world.is_lost()) else None
     try:
         recorder.finish()
+        folder = recorder.folder and str(recorder.folder)  # it may have been moved
         if not failure:
-            world.gather(None)  # no rank ends well unless the first has saved
+            world.gather(None)  # no rank succeeds unless rank 0 has saved
     except PmetalError as error:
         if failure and folder and recorder.saved.step < recorder.step:
             logger.warning("Step %d could not be saved. %s", recorder.step, error)
         failure = failure or world.fail(error)
 
-    summary = summary_of(facts, loop)
+    summary = plain(summary_of(facts | {"output": folder}, loop))
     if failure:
-        summary["error"] = str(failure) if isinstance(failure, PmetalError) else repr(failure)
+        summary["error"] = mask_secrets(
+            str(failure) if isinstance(failure, PmetalError) else repr(failure)
+        )
     else:
         summary |= {"ok": stopped in (None, TIMEOUT)} | ({"stopped": stopped} if stopped else {})
     try:
@@ -64,7 +79,7 @@ def conclude(command: str, facts: Summary, loop: Loop, cause: BaseException | No
     except RunError as error:
         failure = failure or error
 
-    advice = _advice(command, folder, world.size, recorder.saved.step)
+    advice = _advice(settings, folder, world.size, recorder.saved.step)
     if isinstance(failure, PmetalError):
         raise type(failure)(f"{failure} {advice}".strip()) from None
     if failure:  # a bug, which keeps its traceback
@@ -74,7 +89,7 @@ def conclude(command: str, facts: Summary, loop: Loop, cause: BaseException | No
 
 
 def stopped_early(settings: TrainingSettings, folder: Path | None, stopper: Stopper) -> Summary:
-    """Before the run had touched its folder."""
+    """Ends a run that was stopped while loading, before it had written anything."""
     summary: Summary = {
         "ok": True,
         "method": settings.method,
@@ -97,6 +112,12 @@ def _held_out(done: TrainerState) -> Summary | None:
     return {"metric": done.score_name, **scores, "step": done.evaluated_step}
 
 
+def _comparison(done: TrainerState) -> Summary | None:
+    if not (_held_out(done) and done.first_scores and done.score_name):
+        return None
+    return comparison(done.first_scores, done.last_scores, done.score_name)
+
+
 def _stop(summary: Summary, reason: str, advice: str) -> Summary:
     if reason != TIMEOUT:
         raise Interrupted(f"{reason}. {advice}".strip()) from None
@@ -104,11 +125,13 @@ def _stop(summary: Summary, reason: str, advice: str) -> Summary:
     return summary
 
 
-def _advice(command: str, folder: str | None, ranks: int, saved_step: int) -> str:
+def _advice(settings: TrainingSettings, folder: str | None, ranks: int, saved_step: int) -> str:
     if folder is None:
         return ""
     saved = f"Step {saved_step} is saved." if saved_step else "No step is saved yet."
     if ranks > 1:  # the others have no `config.toml` to read
         flags = shlex.join(["--resume", "-o", folder])
         return f"{saved} To go on, launch the same command with {flags}"
-    return f"{saved} To go on: {shlex.join(['pmetal', command, '--resume', '-o', folder])}"
+    words = ["pmetal", settings.command, "--resume", "-o", folder]
+    words += ["--trust-remote-code"] * settings.trust_remote_code  # which no config.toml can give
+    return f"{saved} To go on: {shlex.join(words)}"

@@ -1,25 +1,31 @@
 """`pmetal grpo`: reinforcement learning, on a dataset's rows or on a task app's episodes."""
 
-import contextlib
 import functools
 import logging
 from collections.abc import Callable
 
 from pmetal.commands.engine import check_draft_model
 from pmetal.commands.eval_set import EvalSet, read_eval_set
+from pmetal.commands.fingerprints import digest
 from pmetal.commands.finish import Summary
-from pmetal.commands.inputs import has_gold, longest_prompt, preview_rows, read_rows, usable_rows
-from pmetal.commands.loading import ModelFiles
-from pmetal.commands.prepared import PreparedRun
+from pmetal.commands.inputs import (
+    completion_room,
+    has_gold,
+    longest_prompt,
+    preview_rows,
+    read_rows,
+    usable_rows,
+)
+from pmetal.commands.prepared import PreparedRun, RunStart
+from pmetal.commands.rewarding import instruction_for_rewards, make_scorer
 from pmetal.commands.training_run import run_training
 from pmetal.config.commands import GrpoSettings
-from pmetal.config.sections import RewardSettings, SamplingSettings, TaskSettings
+from pmetal.config.sections import SamplingSettings, TaskSettings
 from pmetal.data.dataset import Dataset
 from pmetal.distributed.world import World
 from pmetal.engine.engine import Engine
 from pmetal.memory.costs import BatchShape
 from pmetal.ops.noise import key_of
-from pmetal.rewards.choice import choose_rewards
 from pmetal.rewards.scorer import Scorer
 from pmetal.rollout.collector import Collector
 from pmetal.rollout.source import DatasetSource, GroupSource
@@ -34,15 +40,15 @@ def run(settings: GrpoSettings) -> Summary:
     return run_training(settings, functools.partial(prepare, settings))
 
 
-def _prepare_dataset(
-    settings: GrpoSettings, world: World, stack: contextlib.ExitStack
-) -> PreparedRun:
+def _prepare_dataset(settings: GrpoSettings, start: RunStart) -> PreparedRun:
+    world, stack = start.world, start.stack
     dataset = read_rows(settings)
-    scorer = stack.enter_context(_scorer(settings, has_gold(dataset.problems)))
-    model = ModelFiles.find(settings)
+    settings = start.migrated(settings, dataset.problems)
+    scorer = stack.enter_context(make_scorer(settings, has_gold(dataset.problems)))
+    model = start.find_model(settings, instruction_for_rewards(scorer))
     check_draft_model(model.chat, settings)
     dataset = usable_rows(dataset, settings, model.chat, scorer)
-    eval_set = read_eval_set(settings, model.chat, dataset, scorer, stack)
+    eval_set = read_eval_set(settings, model, dataset, scorer, stack)
     problems = dataset.problems
     longest = longest_prompt(model.chat, [*problems, *(eval_set.problems if eval_set else ())])
     sampling, size = settings.section(SamplingSettings), settings.num_generations
@@ -51,16 +57,25 @@ def _prepare_dataset(
         return DatasetSource(problems, model.chat, engine, sampling, size, key)
 
     return PreparedRun(
-        *(settings, model, dataset, eval_set, _batch(settings, longest), settings.objective),
+        *(
+            settings,
+            model,
+            dataset,
+            eval_set,
+            _batch(
+                settings, longest, completion_room(model, longest, settings.max_completion_length)
+            ),
+            settings.objective,
+        ),
         temperature=settings.temperature,
         make_source=functools.partial(_buffer, settings, world, scorer, make_groups),
         preview=functools.partial(preview_rows, model.chat, problems),
+        reward_input=scorer.reward_input,
     )
 
 
-def _prepare_task_app(
-    settings: GrpoSettings, world: World, stack: contextlib.ExitStack
-) -> PreparedRun:
+def _prepare_task_app(settings: GrpoSettings, start: RunStart) -> PreparedRun:
+    world, stack = start.world, start.stack
     require_http("--task-url")
     from pmetal.rollout.task_app.source import Seeds, TaskApp
 
@@ -68,11 +83,13 @@ def _prepare_task_app(
     seeds, held_out = settings.training_seeds, settings.held_out_seeds
     which = f"Seeds {seeds.start} to {seeds.stop - 1} of {settings.task_env or 'the app'}"
     # The address is no part of the fingerprint: an app may have moved before a resume.
-    dataset = Dataset(Seeds(seeds), app.url, f"{which}.", fingerprint=which)
+    dataset = Dataset(
+        Seeds(seeds), app.url, f"{which}.", fingerprint=digest(settings.task_env, seeds)
+    )
     logger.info("%s is up. %s are the problems.", app.url, which)
-    scorer = stack.enter_context(_scorer(settings, has_gold=False))
+    scorer = stack.enter_context(make_scorer(settings, has_gold=False))
     scorer.check(dataset.problems[:1])
-    model = ModelFiles.find(settings)
+    model = start.find_model(settings, instruction_for_rewards(scorer))
     check_draft_model(model.chat, settings)
     app.listen(settings.model, model.chat, settings.section(SamplingSettings))
     eval_set = None
@@ -80,32 +97,29 @@ def _prepare_task_app(
         source = functools.partial(
             app.source, held_out, "eval", 1, key=key_of(settings.seed, "eval")
         )
-        eval_set = EvalSet(Seeds(held_out), source, scorer)
+        eval_set = EvalSet(
+            Seeds(held_out), digest(settings.task_env, held_out), source, scorer, "reward"
+        )
     make_groups = functools.partial(app.source, seeds, "rl", settings.num_generations)
     return PreparedRun(
-        *(settings, model, dataset, eval_set, _batch(settings, settings.max_seq_len)),
+        *(
+            settings,
+            model,
+            dataset,
+            eval_set,
+            _batch(settings, model.chat.settings.max_seq_len, settings.max_completion_length),
+        ),
         algorithm=settings.objective,
         temperature=settings.temperature,
         make_source=functools.partial(_buffer, settings, world, scorer, make_groups),
         preview=functools.partial(app.preview, seeds[0]),
+        reward_input=scorer.reward_input,
     )
 
 
-def _scorer(settings: GrpoSettings, has_gold: bool) -> Scorer:
-    fraction = settings.objective.overlong_fraction
-    rewards = choose_rewards(
-        settings.section(RewardSettings),
-        has_gold=has_gold,
-        reasoning=settings.reasoning_rewards,
-        overlong=(settings.max_completion_length, fraction) if fraction else None,
-        task=settings.task_url is not None,
-    )
-    return Scorer(rewards)
-
-
-def _batch(settings: GrpoSettings, prompt_tokens: int) -> BatchShape:
+def _batch(settings: GrpoSettings, prompt_tokens: int, completion_tokens: int) -> BatchShape:
     size, groups = settings.num_generations, settings.prompts_per_step
-    return BatchShape(prompt_tokens, settings.max_completion_length, size, groups)
+    return BatchShape(prompt_tokens, completion_tokens, size, groups)
 
 
 def _buffer(

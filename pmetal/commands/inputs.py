@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+from pmetal.commands.loading import ModelFiles
 from pmetal.config.commands import InputSettings
 from pmetal.config.sections import DataSettings
 from pmetal.data.dataset import Dataset, load_dataset
@@ -31,37 +32,42 @@ def has_gold(problems: Sequence[Problem]) -> bool:
 def usable_rows(
     dataset: Dataset, settings: InputSettings, chat: Chat, scorer: Scorer | None
 ) -> Dataset:
-    """Refuses what the user has to mend, and leaves out what may be skipped."""
-    pictured = next((problem for problem in dataset.problems if problem.images), None)
-    if pictured and not settings.vlm:
-        raise InputError(f"{pictured.origin} has an image. Add --vlm, with a vision model.")
-    if pictured:
+    """Leaves out the rows that may be skipped, and refuses those that the user has to fix."""
+    with_image = next((problem for problem in dataset.problems if problem.images), None)
+    if with_image and not settings.vlm:
+        raise InputError(f"{with_image.origin} has an image. Add --vlm, with a vision model.")
+    if with_image:
         dataset = _with_readable_images(dataset, settings.skip_bad_rows)
     chat.check(dataset.problems)
-    if long := chat.too_long(dataset.problems, settings.max_seq_len):
+    limit = chat.settings.max_seq_len
+    if long := chat.too_long(dataset.problems, limit):
+        if limit < settings.max_seq_len:
+            over, remedy = (
+                f"fill the model's context of {limit + 1} tokens",
+                "Choose another --model",
+            )
+        else:
+            over, remedy = f"are over --max-seq-len {limit}", "Raise --max-seq-len"
         logger.warning(
-            "Skipping %d of %d rows whose prompts are over --max-seq-len %d. The first is %s.",
-            *(len(long), len(dataset.problems), settings.max_seq_len),
-            dataset.problems[long[0]].origin,
+            "Skipping %d of %d rows whose prompts %s. The first is %s.",
+            *(len(long), len(dataset.problems), over, dataset.problems[long[0]].origin),
         )
-        remedy = "Raise --max-seq-len" + (", or lower --max-image-size." if pictured else ".")
-        dataset = _without(dataset, long, remedy)
+        remedy += ", or lower --max-image-size" if with_image else ""
+        dataset = without(dataset, long, f"The prompts {over}. {remedy}.")
     if scorer and (ungradable := scorer.check(dataset.problems, settings.skip_bad_rows)):
-        dataset = _without(dataset, ungradable, "Check --response-column.")
+        dataset = without(dataset, ungradable, "Check --response-column.")
     return dataset
 
 
-def warn_of_overlap(training: Sequence[Problem], held_out: Sequence[Problem]) -> None:
-    def identity(problem: Problem) -> tuple[str, tuple[object, ...]]:
-        return " ".join(str(problem.prompt).split()), problem.images
-
-    unseen = set(map(identity, held_out))
-    if seen := len(unseen.intersection(map(identity, training))):
+def completion_room(model: ModelFiles, prompt_tokens: int, limit: int) -> int:
+    """The most tokens that any completion can have. Says so if the context cuts some shorter."""
+    if model.context_length and prompt_tokens + limit > model.context_length:
         logger.warning(
-            "%d of %d evaluation problems are training problems too, so evaluation will flatter "
-            "the model. Give --eval-dataset rows of its own.",
-            *(seen, len(unseen)),
+            "The model's context holds %d tokens, so a completion of the longest prompt is cut off "
+            "at %d tokens, and not at --max-completion-length %d.",
+            *(model.context_length, model.context_length - prompt_tokens, limit),
         )
+    return min(limit, model.context_length or limit)
 
 
 def likely_longest(problems: Sequence[Problem], size: Callable[[Problem], float]) -> list[Problem]:
@@ -70,7 +76,9 @@ def likely_longest(problems: Sequence[Problem], size: Callable[[Problem], float]
 
 def longest_prompt(chat: Chat, problems: Sequence[Problem]) -> int:
     """In tokens. Only the prompts with the most characters and images are tokenised."""
-    longest = likely_longest(problems, lambda p: len(str(p.prompt)) + 1000 * len(p.images))
+    longest = likely_longest(
+        problems, lambda p: len(str((p.messages, p.tools))) + 1000 * len(p.images)
+    )
     return max(chat.lengths(longest))
 
 
@@ -89,15 +97,16 @@ def _with_readable_images(dataset: Dataset, skip: bool) -> Dataset:
     if not skip:
         raise InputError(f"{first} Or give --skip-bad-rows, which would skip {len(faults)}.")
     logger.warning("Rows skipped for a bad image: %d. The first is %s", len(faults), first)
-    return _without(dataset, faults, first)
+    return without(dataset, faults, first)
 
 
-def _without(dataset: Dataset, indices: Collection[int], remedy: str) -> Dataset:
+def without(dataset: Dataset, indices: Collection[int], remedy: str) -> Dataset:
+    """Counts the rows at `indices` as skipped. `remedy` is for when that leaves none."""
     dropped = set(indices)
     problems = tuple(p for index, p in enumerate(dataset.problems) if index not in dropped)
     if not problems:
         raise InputError(f"No row of {dataset.name} is left to use. {remedy}")
-    content = f"{dataset.fingerprint} without {sorted(dropped)}".encode()
+    content = repr([dataset.fingerprint, sorted(dropped)]).encode()
     fingerprint = hashlib.sha256(content).hexdigest()[:16]
     skipped = dataset.skipped + len(dropped)
     return replace(dataset, problems=problems, fingerprint=fingerprint, skipped=skipped)

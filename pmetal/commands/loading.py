@@ -4,15 +4,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pmetal.commands.inheriting import find_record
 from pmetal.config.commands import ModelCommandSettings
 from pmetal.config.sections import ModelSettings, PromptSettings, VisionSettings
 from pmetal.memory.plan import MemoryPlan
 from pmetal.models import hub, vision
 from pmetal.models.adapter import Adapter
-from pmetal.models.chat import ASK_FOR_BOX, Chat
+from pmetal.models.chat import Chat
+from pmetal.models.context import context_length
 from pmetal.models.loading import load_policy
 from pmetal.models.policy import Policy
-from pmetal.models.record import fingerprint
+from pmetal.models.record import TrainingRecord, check_base, fingerprint
 from pmetal.models.vocabulary import load_tokenizer
 from pmetal.ops import registry
 
@@ -28,29 +30,51 @@ class ModelFiles:
     quantise: bool
     folder: Path
     chat: Chat
-    processor: "Processor | None" = None  # of images, with --vlm
+    context_length: int | None
+    record: TrainingRecord | None  # of the adapter or model that the command starts from
+    base_must_match: bool  # the record named the base model, and the user did not
+    processor: "Processor | None"  # of images, with --vlm
 
     @classmethod
-    def find(cls, settings: ModelCommandSettings) -> "ModelFiles":
-        own, prompt = settings.section(ModelSettings), settings.section(PromptSettings)
-        images, trust = settings.section(VisionSettings), settings.trust_remote_code
-        options: dict[str, Any] = {
-            "instruction": ASK_FOR_BOX if getattr(settings, "dataset", None) else ""
-        }
+    def find(
+        cls,
+        settings: ModelCommandSettings,
+        instruction: str = "",
+        record: TrainingRecord | None = None,
+    ) -> "ModelFiles":
+        """Prompts get `instruction`, unless the model was trained under another.
+
+        `record` is that of a run that is being resumed.
+        """
+        own, images = settings.section(ModelSettings), settings.section(VisionSettings)
         if images.vlm:
             vision.require_extra()
-        folder = hub.locate(own.model, weights=False, trust_remote_code=trust)
-        if not images.vlm:
-            return cls(own, settings.quantises, folder, Chat.load(folder, prompt, trust, **options))
-        from pmetal.models.vision.chat import VisionChat
-        from pmetal.models.vision.processors import load_processor
+        folder = hub.locate(own.model, weights=False, trust_remote_code=own.trust_remote_code)
+        prompt, context = settings.section(PromptSettings), context_length(hub.read_config(folder))
+        if context and context <= prompt.max_seq_len:  # a prompt must leave room for a token
+            prompt = settings.section(PromptSettings, max_seq_len=context - 1)
+        record = record or next(filter(None, map(find_record, [*settings.adapters, folder])), None)
+        options: dict[str, Any] = {"instruction": record.instruction if record else instruction}
+        if record:
+            options |= {"saved_template": record.template, "today": record.date}
 
-        processor = load_processor(folder, own.model, images.max_image_size)
-        chat = VisionChat(folder, load_tokenizer(folder, trust), prompt, processor, **options)
-        return cls(own, settings.quantises, folder, chat, processor)
+        processor = None
+        if images.vlm:
+            from pmetal.models.vision.chat import VisionChat
+            from pmetal.models.vision.processors import load_processor
+
+            processor = load_processor(folder, own.model, images.max_image_size)
+            tokenizer = load_tokenizer(folder, own.trust_remote_code)
+            chat: Chat = VisionChat(folder, tokenizer, prompt, processor, **options)
+        else:
+            chat = Chat.load(folder, prompt, own.trust_remote_code, **options)
+        inherited = "model" not in settings.model_fields_set
+        return cls(own, settings.quantises, folder, chat, context, record, inherited, processor)
 
     def load(self) -> Policy:
         folder = self._with_weights()
+        if self.record and self.base_must_match:
+            check_base(self.record, folder)
         if self.processor is None:
             return load_policy(folder, self.settings, self.quantise)
         from pmetal.models.vision.loading import load_vision_policy

@@ -25,11 +25,13 @@ def serving(settings: ServeSettings) -> Iterator[tuple[str, AsyncEngine]]:
         model = ModelFiles.find(settings)
         check_draft_model(model.chat, settings)
         adapter = read_adapter(settings.adapter) if settings.adapter else None
-        lengths = settings.max_seq_len, settings.max_completion_length
+        lengths = model.chat.settings.max_seq_len, settings.max_completion_length
         batch = BatchShape(*lengths, group_size=1, groups=settings.max_requests)
         plan = fit_or_refuse(describe_workload(model.folder, settings, batch, adapter), settings)
         policy = load_model(model, plan, adapter)
-        engine = AsyncEngine(build_engine(policy, model.chat, settings, plan.rollout))
+        engine = AsyncEngine(
+            build_engine(policy, model.chat, settings, plan.rollout, model.context_length)
+        )
         http.serve(Routes(options, model.chat, engine).app, listener)
         yield http_url(settings.host, listener.getsockname()[1]) + "/v1", engine
 

@@ -1,9 +1,7 @@
 """Builds the training loop: loads the model, restores the checkpoint and opens the logs."""
 
-import contextlib
 import functools
 import logging
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +9,23 @@ import mlx.core as mx
 import tomli_w
 
 from pmetal import __version__
-from pmetal.checkpoints.folder import clear, sweep
+from pmetal.checkpoints.folder import RunFolder, clear, sweep
 from pmetal.checkpoints.result import write_result
 from pmetal.checkpoints.state import SavedState, TrainerState
 from pmetal.checkpoints.store import Checkpoint
-from pmetal.commands import resuming
+from pmetal.commands import fingerprints, resuming
 from pmetal.commands.engine import build_engine
 from pmetal.commands.loading import load_model
-from pmetal.commands.prepared import PreparedRun
+from pmetal.commands.prepared import PreparedRun, RunStart
 from pmetal.config.folders import CONFIG_FILE
 from pmetal.config.resolve import to_plain
-from pmetal.config.sections import WatchSettings, WeightSettings
-from pmetal.distributed.consistency import check_same, digest_of_rows, digest_of_tensors
+from pmetal.config.sections import SamplingSettings, WatchSettings, WeightSettings
+from pmetal.distributed.consistency import check_same, digest_of_tensors
 from pmetal.distributed.world import World
+from pmetal.engine.engine import Engine
 from pmetal.errors import InputError
-from pmetal.evaluation.evaluator import Evaluator
+from pmetal.evaluation.evaluator import Evaluator, supervised_losses
+from pmetal.evaluation.overlap import ProblemHashes
 from pmetal.files import write_atomically, writing
 from pmetal.memory.plan import MemoryPlan
 from pmetal.models.adapter import Adapter
@@ -61,67 +61,51 @@ def run_facts(
 
 
 def build_loop(
-    run: PreparedRun,
-    plan: MemoryPlan,
-    world: World,
-    folder: Path | None,
-    checkpoint: Checkpoint | None,
-    adapter: Adapter | None,
-    stopper: Stopper,
-    stack: contextlib.ExitStack,
+    run: PreparedRun, plan: MemoryPlan, start: RunStart, folder: Path | None, stopper: Stopper
 ) -> Loop:
-    settings, steps, eval_set = run.settings, run.total_steps, run.eval_set
+    settings, world, checkpoint = run.settings, start.world, start.checkpoint
     with stopper.interruptible():
         fingerprint = run.model.fingerprint()
         if checkpoint:
             resuming.check_content(checkpoint, "model", fingerprint)
         check_same(world, {"the model's files": fingerprint})
 
-        policy = load_model(run.model, plan, adapter)
-        make_trainable(policy, run, adapter)
-        reference = policy.reference if adapter else None
-        optimiser = Optimiser(_restore(policy, checkpoint), settings.section(WeightSettings), steps)
-        engine = build_engine(policy, run.model.chat, settings, plan.rollout)
-        source, evaluator = run.make_source(engine, steps), None
+        policy = load_model(run.model, plan, start.adapter)
+        make_trainable(policy, run, start.adapter)
+        reference = policy.reference if start.adapter else None
+        weights = _restore(policy, checkpoint)
+        optimiser = Optimiser(weights, settings.section(WeightSettings), run.total_steps)
+        engine = build_engine(
+            policy, run.model.chat, settings, plan.rollout, run.model.context_length
+        )
+        source = run.make_source(engine, run.total_steps)
         if checkpoint:
             source.restore(checkpoint.state.step_source)
-        if eval_set:
-            scorers = eval_set.scorer, eval_set.grader
-            evaluator = Evaluator(
-                eval_set.make_source(engine), *scorers, world, settings.eval_every, steps
-            )
-        held_out = digest_of_rows(eval_set.problems) if eval_set else None
+        evaluator = _evaluator(run, policy, engine, world)
+        constants = _constants(run, fingerprint, policy, world.gather(plan.budget_bytes))
         if world.size > 1:
-            digest = reference and digest_of_tensors(reference)
-            check_same(world, {"--eval-dataset": held_out, "--adapter": digest})
+            adapter = reference and digest_of_tensors(reference)
+            rows = run.eval_set and run.eval_set.fingerprint
+            check_same(world, {"--eval-dataset": rows, "--adapter": adapter})
 
-    constants = SavedState(
-        command=settings.command,
-        settings=to_plain(settings),
-        model=fingerprint,
-        dataset=run.dataset.fingerprint,
-        held_out=held_out,
-        lora_scale=policy.lora_scale,
-        budget_bytes=world.gather(plan.budget_bytes),
-    )
     state = checkpoint.state.trainer if checkpoint else TrainerState()
-    if checkpoint and checkpoint.state.eval_set != held_out:  # scores on other rows do not compare
-        state = replace(state, best_step=None, best_score=None, first_score=None)
+    if (
+        checkpoint
+        and checkpoint.state.eval_set != constants.eval_set
+        and state.best_step is not None
+    ):
+        logger.warning("The held-out rows or their measure have changed: `best/` is chosen afresh.")
+        state = state.without_scores()
     writer = None
     if folder:
-        reporter = stack.enter_context(_open_folder(run, folder, constants.settings, state.step))
+        reporter = start.stack.enter_context(
+            _open_folder(run, folder, constants.settings, state.step)
+        )
         facts = run_facts(run, plan, world, folder)
         reporter.start({**facts, "kernels": registry.choices(), "version": __version__})
-        chat = run.model.chat
-        record = record_of(
-            constants.settings,
-            model_fingerprint=fingerprint,
-            instruction=chat.instruction,
-            template=chat.template_source,
-            date=chat.today,
-        )
-        save = functools.partial(write_result, policy, record, run.model.folder)
-        writer = RunWriter(folder, reporter, save, constants, reference)
+        assert constants.record
+        save = functools.partial(write_result, policy, constants.record, run.model.folder)
+        writer = RunWriter(RunFolder(folder), reporter, save, constants, reference)
     updater = Updater(
         *(policy, optimiser, run.algorithm, world),
         temperature=run.temperature,
@@ -130,8 +114,65 @@ def build_loop(
         seed=settings.seed,
         logit_rows=plan.logit_rows,
     )
-    recorder = Recorder(writer, source, optimiser, state, settings.checkpoint_every)
+    intervals = settings.checkpoint_every, settings.checkpoint_minutes
+    recorder = Recorder(writer, source, optimiser, state, *intervals)
     return Loop(source, updater, evaluator, recorder, stopper, settings.max_completion_length)
+
+
+def _evaluator(run: PreparedRun, policy: Policy, engine: Engine, world: World) -> Evaluator | None:
+    if not (held_out := run.eval_set):
+        return None
+    get_losses = functools.partial(supervised_losses, policy, held_out.examples)
+    return Evaluator(
+        *(held_out.make_source(engine), held_out.scorer, held_out.grader, held_out.measure),
+        get_losses=get_losses if held_out.examples else None,
+        world=world,
+        every=run.settings.eval_every,
+        total_steps=run.total_steps,
+    )
+
+
+def _constants(run: PreparedRun, model: str, policy: Policy, budgets: list[int]) -> SavedState:
+    """The part of a checkpoint's state that no step changes."""
+    settings, chat, earlier = to_plain(run.settings), run.model.chat, run.model.record
+    problems = () if "task_url" in settings else run.dataset.problems  # seeds have no prompts
+    record = record_of(
+        settings,
+        model_fingerprint=model,
+        instruction=chat.instruction,
+        template=chat.template_source,
+        date=chat.today,
+        problem_hashes=ProblemHashes.of(problems, earlier).encode(),
+    )
+    return SavedState(
+        command=run.settings.command,
+        settings=settings,
+        record=record,
+        lora_scale=policy.lora_scale,
+        budget_bytes=budgets,
+        model=model,
+        dataset=run.dataset.fingerprint,
+        tokenizer=fingerprints.of_tokenizer(chat),
+        rewards=run.reward_fingerprints,
+        held_out=_measure_fingerprint(run),
+    )
+
+
+def _measure_fingerprint(run: PreparedRun) -> str | None:
+    """Covers all that a held-out score depends on, besides the weights."""
+    if not (held_out := run.eval_set):
+        return None
+    chat = run.model.chat
+    rewards: Any = None
+    if held_out.measure == "reward":
+        weights = [(reward.name, reward.weight) for reward in held_out.scorer.task_rewards]
+        options = [getattr(run.settings, n) for n in ("reward_model_template", "reward_messages")]
+        rewards = (weights, options, sorted(run.reward_fingerprints.values()))
+    prompt = chat.settings.system_prompt, chat.settings.reasoning_rewards, chat.settings.thinks
+    sampling = run.settings.section(SamplingSettings).model_dump()
+    return fingerprints.digest(
+        held_out.fingerprint, held_out.measure, rewards, sampling, prompt, chat.template_source
+    )
 
 
 def make_trainable(policy: Policy, run: PreparedRun, adapter: Adapter | None) -> None:

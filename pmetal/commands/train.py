@@ -1,34 +1,38 @@
 """`pmetal train`: supervised fine-tuning on worked solutions or chats."""
 
-import contextlib
 import functools
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pmetal.commands.eval_set import read_eval_set
 from pmetal.commands.finish import Summary
 from pmetal.commands.inputs import (
+    has_gold,
     likely_longest,
     longest_prompt,
     preview_rows,
     read_rows,
     usable_rows,
+    without,
 )
 from pmetal.commands.loading import ModelFiles
-from pmetal.commands.prepared import PreparedRun
+from pmetal.commands.prepared import PreparedRun, RunStart
 from pmetal.commands.training_run import run_training
 from pmetal.config.commands import TrainSettings
 from pmetal.data.columns import plain_name
+from pmetal.data.dataset import Dataset
 from pmetal.memory.costs import BatchShape
-from pmetal.models.chat import ASK_FOR_BOX, Chat
+from pmetal.models.chat import ASK_FOR_BOX
 from pmetal.models.pack import Tree
 from pmetal.models.replies import taught_group, taught_turns
-from pmetal.records import ASK_FOR_LETTER, Problem
+from pmetal.records import ASK_FOR_LETTER, Group, Problem
 from pmetal.training.sft import SFT, SupervisedExamples
 
 logger = logging.getLogger(__name__)
 
+_TEMPLATE_TOKENS = 1024
 _SAMPLED = 256  # rows that decide whether a dataset is maths
 _LATEX = re.compile(r"\\(?:text\w*|mathrm|mbox|begin|end)\{[^{}]*\}|\\[a-zA-Z]+")
 _AMOUNT = re.compile(r"\W?\d[\d.,/]* [a-z ]{1,20}")  # 18 dollars
@@ -36,7 +40,7 @@ _NOT_MATHS = re.compile(r'[^\W\d_]{4}|["_]\w{2}|^[A-Za-z]+[-_ ]?\d+$')  # a word
 
 
 def run(settings: TrainSettings) -> Summary:
-    return run_training(settings, lambda world, stack: _prepare(settings, stack))
+    return run_training(settings, functools.partial(_prepare, settings))
 
 
 def instruction_for(problems: Sequence[Problem]) -> str:
@@ -61,21 +65,29 @@ def _is_maths(problem: Problem) -> bool:
     return bool(is_formula or _AMOUNT.fullmatch(gold))
 
 
-def _prepare(settings: TrainSettings, stack: contextlib.ExitStack) -> PreparedRun:
+def _prepare(settings: TrainSettings, start: RunStart) -> PreparedRun:
     dataset = read_rows(settings)
     if settings.thinking is None and any(problem.thinking for problem in dataset.problems):
         logger.info(
             "The rows have thinking, so the prompts ask for it, as --reasoning-rewards does."
         )
         settings = settings.model_copy(update={"reasoning_rewards": True})
-    model = ModelFiles.find(settings)
+    settings = start.migrated(settings, dataset.problems)
+    instruction = instruction_for(dataset.problems)
+    model = start.find_model(settings, instruction)
     chat, size = model.chat, settings.prompts_per_step
     dataset = usable_rows(dataset, settings, chat, None)
-    eval_set = read_eval_set(settings, chat, dataset, None, stack)
+    dataset = _within_context(dataset, model)
+    eval_set = read_eval_set(settings, model, dataset, None, start.stack)
+    if eval_set and not (instruction and has_gold(eval_set.problems)):  # there is no maths to grade
+        examples = [taught_group(chat, problem) for problem in eval_set.problems]
+        eval_set = replace(eval_set, measure="loss", examples=examples)
 
     problems = dataset.problems
     prompt = longest_prompt(chat, [*problems, *(eval_set.problems if eval_set else ())])
-    reply = max(_reply_tokens(chat, problem) for problem in likely_longest(problems, _reply_size))
+    reply = max(_reply_tokens(taught_group(chat, p)) for p in likely_longest(problems, _reply_size))
+    for example in eval_set.examples if eval_set else ():
+        reply = max(reply, _reply_tokens(example))
     reply = max(reply, settings.max_completion_length if eval_set else 0)
     return PreparedRun(
         *(settings, model, dataset, eval_set, BatchShape(prompt, reply, 1, size), SFT),
@@ -85,9 +97,32 @@ def _prepare(settings: TrainSettings, stack: contextlib.ExitStack) -> PreparedRu
     )
 
 
-def _reply_tokens(chat: Chat, problem: Problem) -> int:
+def _within_context(dataset: Dataset, model: ModelFiles) -> Dataset:
+    """Skips the rows whose replies run past the end of the model's context."""
+    if not (limit := model.context_length):
+        return dataset
+
+    def is_long(problem: Problem) -> bool:
+        text = str([problem.messages, problem.tools, problem.continuation, problem.gold])
+        # A token is a byte or more, and a template adds far less than this to a row.
+        if len(text.encode(errors="replace")) + _TEMPLATE_TOKENS < limit and not problem.images:
+            return False
+        group = taught_group(model.chat, problem)
+        return any(len(t.context) + len(t.ids) > limit for t in group.completions[0].turns)
+
+    if not (long := [n for n, problem in enumerate(dataset.problems) if is_long(problem)]):
+        return dataset
+    over = f"do not fit, with their replies, in the model's context of {limit} tokens"
+    first = dataset.problems[long[0]].origin
+    logger.warning(
+        "Skipping %d of %d rows that %s. The first is %s.",
+        *(len(long), len(dataset.problems), over, first),
+    )
+    return without(dataset, long, f"The rows {over}. Choose another --model.")
+
+
+def _reply_tokens(group: Group) -> int:
     """The tokens that a row's taught turns add to its prompt in a training pass."""
-    group = taught_group(chat, problem)
     return max(1, Tree.of(group, group.completions[0].turns).size + 1 - len(group.prompt.ids))
 
 

@@ -8,19 +8,17 @@ from pathlib import Path
 
 from pmetal.checkpoints.folder import claim
 from pmetal.checkpoints.resume import find_checkpoint
-from pmetal.checkpoints.store import Checkpoint
 from pmetal.commands import finish, resuming
 from pmetal.commands.finish import Summary
+from pmetal.commands.migration import is_format_1, migrate_checkpoint
 from pmetal.commands.planning import describe_workload, fit_or_refuse
-from pmetal.commands.prepared import PreparedRun
-from pmetal.commands.ranks import check_same_settings
+from pmetal.commands.prepared import PreparedRun, RunStart
+from pmetal.commands.ranks import check_same_inputs, check_same_settings
 from pmetal.commands.start import build_loop, run_facts
 from pmetal.config.commands import TrainingSettings
-from pmetal.config.sections import RunSettings, WatchSettings
-from pmetal.distributed.consistency import check_same
+from pmetal.config.sections import RunSettings, WatchSettings, flag
 from pmetal.distributed.world import World
 from pmetal.memory.plan import MemoryPlan, plan_memory
-from pmetal.models.adapter import Adapter
 from pmetal.models.adapter_import import read_adapter
 from pmetal.ops import registry
 from pmetal.reporting.logs import check_metrics_path
@@ -29,31 +27,32 @@ from pmetal.training.signals import Stopper, StopRequested, awake
 
 logger = logging.getLogger(__name__)
 
-# Reads and checks a command's inputs. The stack closes what it opens, such as reward workers.
-Prepare = Callable[[World, contextlib.ExitStack], PreparedRun]
+_INPUTS = ("model", "adapter", "draft_model", "reward_model", "dataset", "eval_dataset")
 
 
-def run_training(settings: TrainingSettings, prepare: Prepare) -> Summary:
+def run_training(settings: TrainingSettings, prepare: Callable[[RunStart], PreparedRun]) -> Summary:
+    """`prepare` reads and checks the command's own inputs."""
     world, folder = World(), None
     with contextlib.ExitStack() as stack:
         stopper = stack.enter_context(Stopper(settings.timeout, world.size == 1, world.is_lost))
         stack.enter_context(awake())
         try:
             if world.rank == 0:
-                inputs = {"--model": Path(settings.model), "--adapter": settings.adapter}
+                inputs = {flag(name): getattr(settings, name, None) for name in _INPUTS}
+                inputs = {name: x for name, x in inputs.items() if not isinstance(x, list)}
                 place = claim(settings.section(RunSettings), settings.command, inputs)
                 folder = stack.enter_context(place)
             else:
                 _log_only_warnings(stack)
             with stopper.interruptible():
-                checkpoint, adapter = _check_and_find_start(settings, world, folder)
-                run = prepare(world, stack)
-                plan = _check_and_plan(run, world, checkpoint, adapter)
+                start = _find_start(settings, world, folder, stack)
+                run = prepare(start)
+                plan = _check_and_plan(run, start)
                 facts = run_facts(run, plan, world, folder)
                 if settings.dry_run:
                     return _preview(run, facts)
-            loop = build_loop(run, plan, world, folder, checkpoint, adapter, stopper, stack)
-            del checkpoint  # or its tensors would stay in memory beside their successors
+            loop = build_loop(run, plan, start, folder, stopper)
+            del start  # or the checkpoint's tensors would stay in memory beside their successors
         except (StopRequested, Exception) as error:
             failure = world.fail(error)
             if isinstance(failure, StopRequested):
@@ -66,13 +65,13 @@ def run_training(settings: TrainingSettings, prepare: Prepare) -> Summary:
             loop.run(run.total_steps)
         except (StopRequested, Exception) as error:
             cause = error
-        return finish.conclude(settings.command, facts, loop, cause)
+        return finish.conclude(settings, facts, loop, cause)
 
 
-def _check_and_find_start(
-    settings: TrainingSettings, world: World, folder: Path | None
-) -> tuple[Checkpoint | None, Adapter | None]:
-    """Makes the checks that need no rows. Returns the checkpoint and adapter to start from."""
+def _find_start(
+    settings: TrainingSettings, world: World, folder: Path | None, stack: contextlib.ExitStack
+) -> RunStart:
+    """Makes the checks that need no rows, and reads the checkpoint or adapter to start from."""
     check_same_settings(world, settings)
     if folder:
         check_trackers(settings.section(WatchSettings))
@@ -80,23 +79,24 @@ def _check_and_find_start(
     if settings.require_fused_logp:
         registry.require_fused_logp()
     if settings.resume and (checkpoint := find_checkpoint(folder, world)):
-        return checkpoint, checkpoint.initial_adapter
-    return None, read_adapter(settings.adapter) if settings.adapter else None
+        checkpoint = migrate_checkpoint(checkpoint) if is_format_1(checkpoint) else checkpoint
+        return RunStart(world, stack, checkpoint, checkpoint.initial_adapter)
+    return RunStart(
+        world, stack, None, read_adapter(settings.adapter) if settings.adapter else None
+    )
 
 
-def _check_and_plan(
-    run: PreparedRun, world: World, checkpoint: Checkpoint | None, adapter: Adapter | None
-) -> MemoryPlan:
+def _check_and_plan(run: PreparedRun, start: RunStart) -> MemoryPlan:
+    world, checkpoint = start.world, start.checkpoint
     if checkpoint:
-        resuming.check_settings(checkpoint, run.settings)
-        resuming.check_content(checkpoint, "dataset", run.dataset.fingerprint)
+        resuming.check_run(checkpoint, run)
         if checkpoint.step >= run.total_steps:
             logger.info(
                 "The run has taken its steps. For more, add --max-steps with a larger number."
             )
-    workload = describe_workload(run.model.folder, run.settings, run.batch, adapter)
+    workload = describe_workload(run.model.folder, run.settings, run.batch, start.adapter)
     plan = fit_or_refuse(workload, run.settings)
-    check_same(world, {"the dataset's content": run.dataset.fingerprint})
+    check_same_inputs(world, run)
 
     # The default budget follows free memory, and another plan rounds differently. So a resumed run
     # keeps its plan while that fits.
@@ -115,6 +115,7 @@ def _preview(run: PreparedRun, facts: Summary) -> Summary:
         "dry_run": True,
         **facts,
         "columns": run.dataset.columns,
+        "reward_input": run.reward_input,
         "prompt": prompt,
         "prompt_tokens": {"median": statistics.median(lengths), "max": run.batch.prompt_tokens},
         "steps": run.total_steps,

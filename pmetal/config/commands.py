@@ -1,10 +1,12 @@
-"""The settings of each command: a choice of sections, and the rules that span them."""
+"""Puts each command's settings together from sections, with the checks that span them."""
 
+from pathlib import Path
 from typing import ClassVar, Self
 
 from pydantic import model_validator
 
 from pmetal.config.sections import (
+    AdapterSettings,
     AsyncSettings,
     DataSettings,
     EngineSettings,
@@ -30,6 +32,11 @@ class ModelCommandSettings(ModelSettings):
     command: ClassVar[str]
 
     @property
+    def adapters(self) -> list[Path]:
+        given = getattr(self, "adapter", None)
+        return given if isinstance(given, list) else [given] if given else []
+
+    @property
     def quantises(self) -> bool:
         """Whether the model is quantised to 4 bits as it loads."""
         return getattr(self, "train_mode", "") == "qlora" or bool(getattr(self, "quantise", None))
@@ -39,8 +46,10 @@ class InputSettings(ModelCommandSettings, DataSettings, PromptSettings, VisionSe
     """The settings of every command that shows a dataset's rows to a model."""
 
 
-class TrainingSettings(InputSettings, RunSettings, WeightSettings, WatchSettings, SamplingSettings):
-    """What both training commands have."""
+class TrainingSettings(
+    InputSettings, AdapterSettings, RunSettings, WeightSettings, WatchSettings, SamplingSettings
+):
+    """The settings that `pmetal grpo` and `pmetal train` share."""
 
     @property
     def method(self) -> str:
@@ -111,46 +120,92 @@ class QuantiseSettings(Section):
     """Model"""
 
     quantise: bool | None = setting(
-        None, "Quantise the model at load, as qlora does. Default: as the adapter's run did."
+        None, "Quantise the model to 4 bits as it loads. Default: as the adapter was trained."
     )
 
 
-class EvalSettings(InputSettings, QuantiseSettings, GroupSettings, EngineSettings):
+class AdaptersSettings(Section):
+    """Model"""
+
+    adapter: list[Path] = setting(
+        [], "An adapter or a run's folder, to compare with its base; repeatable.", metavar="DIR"
+    )
+
+
+class EvalSettings(
+    InputSettings,
+    AdaptersSettings,
+    QuantiseSettings,
+    GroupSettings,
+    EngineSettings,
+    RewardSettings,
+    TaskSettings,
+):
+    """Evaluation"""
+
     command = "eval"
 
-    split: str = setting("", "Which split, or slice: test[:100]. Default: test, else validation.")
+    output: Path | None = setting(
+        None,
+        "Save every sample, with its rewards, in this JSONL file.",
+        also=("-o",),
+        metavar="FILE",
+    )
+    split: str = setting(
+        "", "The split to read, or a slice: test[:100]. Default: test, else validation."
+    )
     reasoning_rewards: bool = setting(False, "Ask for a thinking block and then an answer.")
-    num_generations: int = setting(4, "Samples for each problem: the largest k of pass@k.", ge=1)
+    num_generations: int = setting(
+        4, "The number of samples for each problem: the largest k of pass@k.", ge=1
+    )
 
     @model_validator(mode="after")
-    def _has_rows(self) -> Self:
-        if self.dataset is None:
-            raise ValueError("--dataset is required: a file, a folder of splits or a Hub id.")
+    def _has_problems(self) -> Self:
+        if (self.dataset is None) == (self.task_url is None):
+            raise ValueError(
+                "--dataset is required: a file, a folder or a Hub id. Or give --task-url alone."
+            )
         return self
 
 
 class ServeSettings(
-    ModelCommandSettings, QuantiseSettings, PromptSettings, SamplingSettings, EngineSettings
+    ModelCommandSettings,
+    AdapterSettings,
+    QuantiseSettings,
+    PromptSettings,
+    SamplingSettings,
+    EngineSettings,
 ):
     """Server"""
 
     command = "serve"
 
-    host: str = setting("127.0.0.1", "Where to listen. Any but loopback needs a key.", min_length=1)
-    port: int = setting(8080, "0 takes any that is free.", ge=0, le=65535)
-    api_key: str | None = setting(None, "What clients must send. Default: $PMETAL_API_KEY.")
-    max_requests: int = setting(128, "Running and waiting; more get status 429.", ge=1)
-    max_seq_len: int = setting(
-        8192, "Longer prompts get status 400.", also=("--max-prompt-length",), ge=1
+    host: str = setting(
+        "127.0.0.1", "The address to listen on. Any but loopback needs a key.", min_length=1
     )
-    max_completion_length: int = setting(4096, "The default and the most for max_tokens.", ge=1)
+    port: int = setting(8080, "The port to listen on; 0 for any that is free.", ge=0, le=65535)
+    api_key: str | None = setting(None, "The key that clients must send. Default: $PMETAL_API_KEY.")
+    max_requests: int = setting(
+        128, "The most requests that may be running or waiting. More get status 429.", ge=1
+    )
+    max_seq_len: int = setting(
+        8192,
+        "The most tokens in a prompt. Longer ones get status 400.",
+        also=("--max-prompt-length",),
+        ge=1,
+    )
+    max_completion_length: int = setting(
+        4096, "The default and the upper limit for a request's max_tokens.", ge=1
+    )
     reasoning_rewards: bool = setting(False, "Ask for a thinking block and then an answer.")
 
 
 class ScoreSettings(DataSettings, RewardSettings):
     """Scoring"""
 
-    reasoning_rewards: bool = setting(False, "Also reward the thinking form, and penalise loops.")
+    reasoning_rewards: bool = setting(
+        False, "Also reward a thinking block before the answer, and penalise repetition."
+    )
 
     @model_validator(mode="after")
     def _has_rows(self) -> Self:

@@ -1,4 +1,4 @@
-"""Where a run goes when it is not told: ./output/grpo, then grpo-2, grpo-3 and so on."""
+"""Names the folder of a run that has no -o: ./output/grpo, then grpo-2, grpo-3 and so on."""
 
 import itertools
 import re
@@ -14,7 +14,7 @@ def newest_folder(command: str) -> Path:
 
 
 def free_folders(command: str) -> Iterator[Path]:
-    """Without end, since a run that starts at the same moment may win the first."""
+    """Yields unused names endlessly, since another run may take one at the same moment."""
     first = max(_taken(command), default=0) + 1
     return (_folder(command, number) for number in itertools.count(first))
 
@@ -24,7 +24,7 @@ def _folder(command: str, number: int) -> Path:
 
 
 def _taken(command: str) -> list[int]:
-    """A folder with only a lock is not: its run is in its preflight, or was killed in it."""
+    """The numbers in use. A folder with only a lock file has no run yet, and does not count."""
     used = (p for p in _PARENT.glob(f"{command}*") if not p.is_dir() or any(p.glob("[!.]*")))
     names = (re.fullmatch(rf"{command}(?:-(\d+))?", path.name) for path in used)
     return [int(name[1] or 1) for name in names if name]

@@ -1,4 +1,4 @@
-"""Warns of a setting that was chosen, and that the others leave with nothing to do."""
+"""Warns about a setting that was given, but has no effect under the other settings."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ from pmetal.objective.presets import PRESETS
 
 logger = logging.getLogger(__name__)
 
-# Settings that apply only where one of the key's is on.
+# Each list of settings applies only if one of the settings in its key is on.
 _NEEDS = {
     ("vlm",): ["max_image_size"],
     ("async_rewards",): ["max_policy_age"],

@@ -12,6 +12,7 @@ class _Shared(TypedDict, total=False):
     temperature: float
     top_p: float
     top_k: int
+    output: StrPath | None
     vlm: bool
     max_image_size: int
     system_prompt: str | None
@@ -27,7 +28,6 @@ class _Shared(TypedDict, total=False):
     encoding: str
     skip_bad_rows: bool
     model: StrPath
-    adapter: StrPath | None
     dtype: Literal["auto", "float32", "bfloat16", "float16"]
     trust_remote_code: bool
     max_memory: float | None
@@ -52,7 +52,6 @@ class _Training(_Shared, total=False):
     max_grad_norm: float
     gradient_checkpointing: Literal["auto", "on", "off"]
     require_fused_logp: bool
-    output: StrPath | None
     epochs: int
     max_steps: int | None
     prompts_per_step: int
@@ -62,6 +61,7 @@ class _Training(_Shared, total=False):
     overwrite: bool
     timeout: float | None
     dry_run: bool
+    adapter: StrPath | None
 
 
 class GrpoKeywords(_Training, total=False):
@@ -109,9 +109,27 @@ class TrainKeywords(_Training, total=False):
 
 
 class EvalKeywords(_Shared, total=False):
+    task_url: str | None
+    task_env: str | None
+    task_seeds: str
+    task_eval_seeds: str | None
+    max_turns: int
+    max_concurrent_rollouts: int
+    task_timeout: float
+    task_retries: int
+    callback_host: str
+    callback_url: str | None
+    reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
+    reward_messages: bool
+    reward_model: StrPath | None
+    reward_model_weight: float
+    reward_model_max_length: int
+    reward_model_template: str | None
+    reward_timeout: float
     grpo_kv_bits: Literal[2, 4, 8] | None
     speculative: bool
     speculative_draft_tokens: int
     draft_model: StrPath | None
     num_generations: int
     quantise: bool | None
+    adapter: StrPath | Sequence[StrPath]

@@ -1,25 +1,23 @@
-"""Settings from a TOML file and from flags or keywords, and back to TOML."""
+"""Makes settings from flags, keywords and a TOML file, and turns them back into plain values."""
 
 import difflib
 import logging
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from pmetal.config.commands import EvalSettings, ServeSettings, TrainingSettings
+from pmetal.config.commands import TrainingSettings
 from pmetal.config.folders import CONFIG_FILE, newest_folder
 from pmetal.config.idle import warn_of_idle
 from pmetal.config.sections import (
     ObjectiveSettings,
-    PromptSettings,
     S,
     Section,
-    VisionSettings,
     flag,
 )
 from pmetal.errors import InputError
@@ -28,39 +26,67 @@ from pmetal.objective.presets import PRESETS
 logger = logging.getLogger(__name__)
 
 # These say how to start, not what to train, so a run's `config.toml` leaves them out.
-_NOT_SAVED = {"output", "resume", "overwrite", "dry_run", "log_metrics", "timeout"}
+_NOT_SAVED = {
+    "output",
+    "resume",
+    "overwrite",
+    "dry_run",
+    "log_metrics",
+    "timeout",
+    "trust_remote_code",
+}
 MAY_BE_PATHS = {
     *("model", "adapter", "draft_model", "reward_model"),
     *("dataset", "eval_dataset", "chat_template", "reward"),
 }
 ALIASES = {"max_prompt_length": "max_seq_len"}
 
+# Takes the values that the user chose. Returns them, and the defaults that an adapter supplies.
+Inherit = Callable[[type[Any], dict[str, Any]], tuple[dict[str, Any], dict[str, Any]]]
+
 
 def resolve(
-    kind: type[S], given: Mapping[str, Any], config: os.PathLike[str] | str | None = None
+    kind: type[S],
+    given: Mapping[str, Any],
+    config: os.PathLike[str] | str | None = None,
+    inherit: Inherit | None = None,
 ) -> S:
-    """`given` overrides the file, which overrides the defaults.
+    """Makes a command's settings. `given` overrides the `config` file, which overrides the rest.
 
-    With `resume` and no file, the file is the run's own. Eval and serve follow their run.
+    A resumed run reads its own config.toml. Otherwise `inherit` adds what a trained adapter says.
     """
-    given = _spell_out(kind, given, "")
+    given, resumed = _spell_out(kind, given, ""), None
     if not config and given.get("resume") and issubclass(kind, TrainingSettings):
-        saved = Path(given.get("output") or newest_folder(kind.command)) / CONFIG_FILE
-        config = saved if saved.is_file() else None
-    saved_values = _spell_out(kind, _read(Path(config)), f" in {config}") if config else {}
-    values = _without_overruled_preset(saved_values, given) | given
-    if issubclass(kind, EvalSettings | ServeSettings):
-        values = _following_the_run(kind, values)
+        resumed = Path(given.get("output") or newest_folder(kind.command)) / CONFIG_FILE
+        config = resumed if resumed.is_file() else None
+    saved = _spell_out(kind, _read(Path(config)), f" in {config}") if config else {}
+    # A config file may be a stranger's.
+    if saved.pop("trust_remote_code", False) and not given.get("trust_remote_code"):
+        logger.warning("trust_remote_code in %s is ignored. Pass --trust-remote-code.", config)
+    values = _without_overruled_preset(saved, given) | given
+    inherited: dict[str, Any] = {}
+    if inherit and not (resumed and config):
+        values, inherited = inherit(kind, values)
+    if resumed and "model" not in values | inherited:
+        raise InputError(_cannot_resume(resumed))
     try:
-        settings = kind(**values)
+        settings = kind(**inherited | values)
     except ValidationError as error:
         raise InputError(_explain(error.errors()[0])) from None
+    settings.model_fields_set.difference_update(inherited.keys() - values.keys())
     warn_of_idle(settings)
     return settings
 
 
+def _cannot_resume(config: Path) -> str:
+    if config.is_file():
+        return f"{config} is empty or names no model. Resume with the run's original flags."
+    cause = f"it has no {CONFIG_FILE}" if config.parent.is_dir() else "there is no such folder"
+    return f"Cannot resume {config.parent}: {cause}. Name the run's folder with -o."
+
+
 def to_plain(settings: Section) -> dict[str, Any]:
-    """Every resolved setting. Rows and functions given in Python have no text, and are named."""
+    """The settings as config.toml stores them. Rows and functions given in Python are only named."""
     values = {name: value for name, value in settings if name not in _NOT_SAVED}
     if isinstance(settings, ObjectiveSettings):
         values |= asdict(settings.objective)
@@ -69,7 +95,7 @@ def to_plain(settings: Section) -> dict[str, Any]:
 
 
 def _without_overruled_preset(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """A run's `config.toml` spells out its preset's parts, which would override another preset."""
+    """Drops the saved values that came from the old preset, when another algorithm is chosen."""
     earlier = str(saved.get("algorithm"))
     if earlier not in PRESETS or given.get("algorithm", earlier) == earlier:
         return saved
@@ -77,36 +103,8 @@ def _without_overruled_preset(saved: dict[str, Any], given: dict[str, Any]) -> d
     return {name: value for name, value in saved.items() if (name, value) not in parts}
 
 
-def _following_the_run(kind: type[Section], values: dict[str, Any]) -> dict[str, Any]:
-    """Adds how the run loaded and prompted its model: a score under another prompt misleads."""
-    named = values.get("adapter") or values.get("model")
-    if not isinstance(named, str) or not os.path.isdir(named):  # noqa: PTH112  (never raises)
-        return values
-    folder = Path(named).resolve()
-    path = (folder.parent if folder.name == "best" else folder) / CONFIG_FILE
-    saved = _read(path) if path.is_file() else {}
-    if "train_mode" not in saved:  # not a run of ours
-        return values
-    if saved["train_mode"] == "full" and values.get("adapter"):
-        if "model" in values:
-            raise InputError(f"{named} is a whole model, with no adapter. Give it as --model.")
-        logger.info("%s is a whole model, so it is loaded alone, as --model.", named)
-        values = values | {"model": named, "adapter": None}
-    elif saved["train_mode"] != "full" and not values.get("adapter"):
-        raise InputError(f"{named} holds an adapter. Give it as --adapter, in place of --model.")
-
-    names = ["model", *PromptSettings.model_fields, *VisionSettings.model_fields]
-    if issubclass(kind, ServeSettings):  # it reads no images, and has its own limit on prompts
-        names = [name for name in names if name in kind.model_fields and name != "max_seq_len"]
-    if values.keys() & (pair := {"thinking", "reasoning_rewards"}):  # each constrains the other
-        names = [name for name in names if name not in pair]
-    taken = {name: saved[name] for name in names if name in saved}
-    logger.info("Model and prompt settings that are not given come from %s.", path)
-    return taken | {"quantise": saved["train_mode"] == "qlora"} | values
-
-
 def _absolute(value: str | list[str]) -> str | list[str]:
-    """So that the saved settings mean the same from any folder. A `:` may follow the path."""
+    """Makes a path absolute, so that it means the same from any folder. A `:` may follow it."""
     if isinstance(value, list):
         return [str(_absolute(spec)) if ".py:" in spec else spec for spec in value]
     for path in (value, value.partition(":")[0]):
@@ -132,11 +130,11 @@ def _read(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except ValueError as error:
-        raise InputError(f"{path} is not TOML in UTF-8: {error}. Mend that place.") from None
+        raise InputError(f"{path} is not TOML in UTF-8: {error}. Fix that line.") from None
 
 
 def _spell_out(kind: type[Section], values: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """Expands the short forms, and refuses a name that is no setting."""
+    """Expands aliases, ~ and single values for lists. Refuses a name that is not a setting."""
     known = kind.model_fields
     spelled = {ALIASES.get(name, name): value for name, value in values.items()}
     if "algorithm" in known and spelled.pop("dapo", False):
@@ -148,14 +146,19 @@ def _spell_out(kind: type[Section], values: Mapping[str, Any], where: str) -> di
             near = difflib.get_close_matches(name.replace("-", "_"), known, n=1)
             advice = f"Did you mean {near[0]!r}?" if near else "See --help for the names."
             raise InputError(f"Unknown setting {name!r}{where}. {advice}")
-        if isinstance(value, os.PathLike):
-            spelled[name] = value = os.fspath(value)
-        is_path = name in MAY_BE_PATHS or Path in get_args(known[name].annotation)
-        if is_path and isinstance(value, str):
-            spelled[name] = value = os.path.expanduser(value)  # noqa: PTH111  (keeps it a string)
-        if isinstance(known[name].default, list) and not isinstance(value, list | tuple):
-            spelled[name] = [value]
+        annotation = known[name].annotation
+        is_path = name in MAY_BE_PATHS or Path in get_args(annotation)
+        if not isinstance(known[name].default, list):
+            spelled[name] = _expanded(value) if is_path or isinstance(value, os.PathLike) else value
+        else:
+            items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+            spelled[name] = [_expanded(item) if is_path else item for item in items]
     return spelled
+
+
+def _expanded(value: Any) -> Any:
+    """A path as a string, with ~ expanded. Rows and functions stay as they are."""
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
 
 
 def _explain(error: Mapping[str, Any]) -> str:

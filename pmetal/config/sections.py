@@ -1,4 +1,4 @@
-"""Every setting, in the sections that `--help` shows. A package takes the section that it needs."""
+"""Declares every setting, in the sections that `--help` shows. A docstring is a section's title."""
 
 from collections.abc import Callable
 from dataclasses import fields, replace
@@ -22,7 +22,7 @@ S = TypeVar("S", bound="Section")
 def setting(
     default: Any, help: str, *, also: tuple[str, ...] = (), metavar: str = "", **bounds: Any
 ) -> Any:
-    """A field whose flag is its name with dashes, and `also` these spellings."""
+    """Declares a setting. Its flag is its name with dashes; `also` lists other spellings."""
     extra: dict[str, Any] = {"also": list(also), "metavar": metavar}
     return Field(default, description=help, json_schema_extra=extra, **bounds)
 
@@ -43,19 +43,37 @@ class Section(BaseModel):
 class ModelSettings(Section):
     """Model"""
 
-    model: str = setting(..., "Hub id or folder.", also=("-m",), min_length=1)
-    adapter: Path | None = setting(None, "An adapter by pmetal, mlx-lm or PEFT.", metavar="DIR")
+    model: str = setting(..., "The model's Hugging Face id or folder.", also=("-m",), min_length=1)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
-        "auto", "auto is the checkpoint's type on a GPU, and float32 on a CPU."
+        "auto",
+        "The type to compute in. auto is the checkpoint's type on a GPU, and float32 on a CPU.",
     )
-    trust_remote_code: bool = setting(False, "Let the model's own Python code run.")
+    trust_remote_code: bool = setting(
+        False, "Run the model's own Python code. A config file cannot turn this on."
+    )
     max_memory: float | None = setting(
-        None, "Plan to stay within this. Default: the device's working set.", metavar="GB", gt=0
+        None,
+        "Plan to use no more memory than this. Default: what the device can spare.",
+        metavar="GB",
+        gt=0,
     )
     wired_limit: bool | None = setting(
-        None, "On a Mac, keep the model from being paged out. Default: on."
+        None, "On a Mac, wire the model into memory so that it is never paged out. Default: on."
     )
-    seed: int = setting(42, "Decides the order of rows, samples and first weights.", ge=0, lt=2**63)
+    seed: int = setting(
+        42,
+        "Seeds the order of the rows, the sampling and the adapter's initial weights.",
+        ge=0,
+        lt=2**63,
+    )
+
+
+class AdapterSettings(Section):
+    """Model"""
+
+    adapter: Path | None = setting(
+        None, "A LoRA adapter made by pmetal, mlx-lm or PEFT, or a run's folder.", metavar="DIR"
+    )
 
 
 class PromptSettings(Section):
@@ -63,20 +81,26 @@ class PromptSettings(Section):
 
     system_prompt: str | None = setting(
         None,
-        'For rows that have none; "" for none at all. '
-        "Default: ask for a boxed answer, if the row has a gold one.",
+        'The system prompt of rows that have none; "" for none at all. '
+        "Default: with the accuracy reward, a request for a boxed answer.",
     )
     thinking: bool | None = setting(
-        None, "The template's thinking mode. Default: off, or on with --reasoning-rewards."
+        None, "Set the chat template's thinking mode. Default: off, or on with --reasoning-rewards."
     )
     reasoning_rewards: bool = setting(
-        False, "Ask for a thinking block and then an answer; reward that form and penalise loops."
+        False,
+        "Ask for a thinking block before the answer. Reward that format, and penalise repetition.",
     )
     chat_template: str | None = setting(
-        None, "A Jinja file in place of the model's, or none for raw text.", metavar="FILE|none"
+        None,
+        "A Jinja file to use as the chat template, or none to give prompts as raw text.",
+        metavar="FILE|none",
     )
     max_seq_len: int = setting(
-        2048, "Longer prompts are skipped and counted.", also=("--max-prompt-length",), ge=1
+        2048,
+        "The most tokens in a prompt. Longer rows are skipped and counted.",
+        also=("--max-prompt-length",),
+        ge=1,
     )
 
     @model_validator(mode="after")
@@ -97,21 +121,31 @@ class DataSettings(Section):
     """Dataset"""
 
     dataset: str | list[dict[str, Any]] | None = setting(
-        None, "A file, a folder of splits or a Hub id.", also=("-d",)
+        None,
+        "A JSONL, JSON, CSV or Parquet file, a folder of splits, or a Hugging Face id.",
+        also=("-d",),
     )
-    split: str = setting("train", "Which split, with an optional slice: train[:16].")
-    dataset_config: str | None = setting(None, "Which configuration of a Hub dataset.")
-    prompt_column: str | None = setting(None, "The column with the prompt. Default: recognised.")
-    response_column: str | None = setting(None, "The column with the gold answer.")
+    split: str = setting("train", "The split to read, with an optional slice: train[:16].")
+    dataset_config: str | None = setting(None, "The configuration of a Hugging Face dataset.")
+    prompt_column: str | None = setting(
+        None, "The column that holds the prompt. Default: found by its name."
+    )
+    response_column: str | None = setting(
+        None, "The column that holds the gold answer. Default: found by its name."
+    )
     encoding: str = setting("utf-8", "A text file's encoding, unless it has a byte-order mark.")
-    skip_bad_rows: bool = setting(False, "Count and skip rows that cannot be used.")
+    skip_bad_rows: bool = setting(
+        False, "Skip and count rows that cannot be used, and do not stop at them."
+    )
 
 
 class VisionSettings(Section):
     """Vision"""
 
     vlm: bool = setting(False, "Load a vision-language model, and show it the rows' images.")
-    max_image_size: int = setting(336, "The most pixels on an image's longer side.", ge=28)
+    max_image_size: int = setting(
+        336, "Scale images down to this many pixels on the longer side.", ge=28
+    )
 
 
 class RunSettings(Section):
@@ -120,17 +154,19 @@ class RunSettings(Section):
     output: Path | None = setting(
         None, "The run's folder. Default: a new one in ./output.", also=("-o",), metavar="DIR"
     )
-    epochs: int = setting(1, "Passes over the dataset.", ge=1)
-    max_steps: int | None = setting(None, "Steps to take; overrides --epochs.", ge=1)
-    prompts_per_step: int = setting(4, "Problems a step, over all ranks.", ge=1)
-    checkpoint_every: int = setting(50, "Steps between checkpoints.", ge=1)
+    epochs: int = setting(1, "The number of passes over the dataset.", ge=1)
+    max_steps: int | None = setting(None, "The number of steps to take. Overrides --epochs.", ge=1)
+    prompts_per_step: int = setting(4, "The number of problems in a step, over all machines.", ge=1)
+    checkpoint_every: int = setting(50, "Write a checkpoint after this many steps.", ge=1)
     checkpoint_minutes: float = setting(
         10.0, "Also write a checkpoint after this many minutes; 0 for never.", ge=0
     )
-    resume: bool = setting(False, "Go on from the run's last checkpoint.")
+    resume: bool = setting(False, "Resume from the run's latest checkpoint.")
     overwrite: bool = setting(False, "Replace the run that is in the folder.")
     timeout: float | None = setting(None, "Save and stop after this long.", metavar="SECONDS", gt=0)
-    dry_run: bool = setting(False, "Check everything and print the plan; load no weights.")
+    dry_run: bool = setting(
+        False, "Check the inputs and print the plan, without loading the weights."
+    )
 
     @model_validator(mode="after")
     def _resume_or_overwrite(self) -> Self:
@@ -142,43 +178,78 @@ class RunSettings(Section):
 class EngineSettings(Section):
     """Rollout engine"""
 
-    grpo_kv_bits: Literal[2, 4, 8] | None = setting(None, "Quantise the KV cache while sampling.")
-    speculative: bool = setting(False, "Draft tokens from text already seen; same output.")
-    speculative_draft_tokens: int = setting(3, "The most tokens drafted a pass.", ge=1, le=32)
-    draft_model: str | None = setting(None, "Draft with this small model; implies --speculative.")
+    grpo_kv_bits: Literal[2, 4, 8] | None = setting(
+        None, "Quantise the KV cache to this many bits while sampling."
+    )
+    speculative: bool = setting(
+        False, "Use speculative decoding, with n-gram drafts. The output is the same."
+    )
+    speculative_draft_tokens: int = setting(
+        3, "The most tokens to draft for each forward pass.", ge=1, le=32
+    )
+    draft_model: str | None = setting(
+        None, "Use speculative decoding, with drafts by this small model."
+    )
 
 
 class SamplingSettings(Section):
     """Sampling"""
 
     max_completion_length: int = setting(1024, "The most tokens in a completion.", ge=1)
-    temperature: float = setting(1.0, "Divides the logits.", ge=0)
-    top_p: float = setting(1.0, "Sample within this much probability.", gt=0, le=1)
-    top_k: int = setting(0, "Sample among this many tokens; 0 for all.", ge=0)
+    temperature: float = setting(1.0, "The sampling temperature. 0 is greedy.", ge=0)
+    top_p: float = setting(
+        1.0, "Sample from the likeliest tokens that add up to this probability.", gt=0, le=1
+    )
+    top_k: int = setting(0, "Sample from this many of the likeliest tokens; 0 for all.", ge=0)
 
 
 class GroupSettings(SamplingSettings):
     """Sampling"""
 
-    num_generations: int = setting(8, "Completions for each prompt.", ge=1)
+    num_generations: int = setting(
+        8, "The number of completions for each prompt: the group's size.", ge=1
+    )
 
 
 class ObjectiveSettings(Section):
     """Objective (what is left unset comes from the algorithm's preset)"""
 
-    algorithm: AlgorithmName = setting("grpo", "The preset.")
-    beta: float = setting(0.0, "Weight of the KL from the starting policy.", ge=0)
-    epsilon: float | None = setting(None, "The ratio's lower bound is 1 - this.", gt=0, le=1)
-    epsilon_high: float | None = setting(None, "The ratio's upper bound is 1 + this.", gt=0)
-    ratio_level: RatioLevel | None = setting(None, "One ratio for each token, or each sequence.")
-    surrogate: Surrogate | None = setting(None, "Clip the objective, or cap a constant weight.")
-    normaliser: Normaliser | None = setting(None, "What the summed loss is divided by.")
-    scale_rewards: bool | None = setting(None, "Divide advantages by the group's deviation.")
-    updates_per_step: int | None = setting(None, "Minibatch updates from one sampling.", ge=1)
+    algorithm: AlgorithmName = setting("grpo", "The preset that fills in the settings below.")
+    beta: float = setting(0.0, "The weight of the KL penalty towards the starting policy.", ge=0)
+    epsilon: float | None = setting(
+        None, "Clip the importance ratio below at 1 - epsilon.", gt=0, le=1
+    )
+    epsilon_high: float | None = setting(None, "Clip the importance ratio above at 1 + this.", gt=0)
+    ratio_level: RatioLevel | None = setting(
+        None, "Compute an importance ratio for each token, or one for each sequence as GSPO does."
+    )
+    surrogate: Surrogate | None = setting(
+        None,
+        "clip is PPO's clipped objective. cispo clips the importance weight instead, so that "
+        "every token keeps its gradient.",
+    )
+    normaliser: Normaliser | None = setting(
+        None,
+        "Average the loss within each sequence, over all tokens, or over the constant length "
+        "limit as Dr. GRPO does.",
+    )
+    scale_rewards: bool | None = setting(
+        None, "Divide advantages by the standard deviation of the group's rewards."
+    )
+    updates_per_step: int | None = setting(
+        None,
+        "Split a step's completions into this many minibatches, with an update for each.",
+        ge=1,
+    )
     mask_truncated: bool | None = setting(None, "Leave truncated completions out of the loss.")
-    dynamic_sampling: bool | None = setting(None, "Replace groups that are all right or all wrong.")
+    dynamic_sampling: bool | None = setting(
+        None, "Replace groups with no reward variance by new ones, as DAPO does."
+    )
     overlong_fraction: float | None = setting(
-        None, "Penalise length over this last part of the limit; 0 for never.", ge=0, le=1
+        None,
+        "Penalise completions that reach into this last fraction of the length limit; 0 for never.",
+        ge=0,
+        le=1,
     )
 
     @property
@@ -192,20 +263,28 @@ class WeightSettings(Section):
     """Weights and optimiser"""
 
     train_mode: Literal["lora", "qlora", "full"] = setting(
-        "lora", "qlora quantises the model to 4 bits at load; full trains every weight."
+        "lora",
+        "lora trains an adapter. qlora also quantises the model to 4 bits. full trains every "
+        "weight.",
     )
-    lora_r: int = setting(16, "The adapter's rank.", ge=1)
-    lora_alpha: float = setting(32.0, "The adapter's scale is this over its rank.", gt=0)
+    lora_r: int = setting(16, "The LoRA rank.", ge=1)
+    lora_alpha: float = setting(
+        32.0, "The adapter's output is scaled by this divided by --lora-r.", gt=0
+    )
     lora_dropout: float = setting(0.0, "Dropout on the adapter's input.", ge=0, lt=1)
     lora_targets: str | None = setting(
         None, "Layers to adapt, as q_proj,v_proj. Default: all linear layers of the blocks."
     )
-    learning_rate: float = setting(1e-5, "AdamW's peak rate.", gt=0)
-    lr_schedule: Literal["constant", "linear", "cosine"] = setting("constant", "How it decays.")
-    warmup_steps: int = setting(0, "Steps over which the rate rises to its peak.", ge=0)
+    learning_rate: float = setting(1e-5, "AdamW's peak learning rate.", gt=0)
+    lr_schedule: Literal["constant", "linear", "cosine"] = setting(
+        "constant", "How the learning rate decays."
+    )
+    warmup_steps: int = setting(
+        0, "The number of steps over which the learning rate rises to its peak.", ge=0
+    )
     max_grad_norm: float = setting(1.0, "Clip gradients to this norm; 0 for never.", ge=0)
     gradient_checkpointing: Literal["auto", "on", "off"] = setting(
-        "auto", "Recompute activations to save memory."
+        "auto", "Recompute activations in the backward pass, to save memory."
     )
     require_fused_logp: bool = setting(False, "Exit 2 unless the Metal log-prob kernel is in use.")
 
@@ -215,24 +294,34 @@ class RewardSettings(Section):
 
     reward: list[str | Callable[..., Any]] = setting(
         [],
-        "A built-in name, file.py:function or module:function; repeatable. Default: accuracy.",
+        "A built-in reward, file.py:function or module:function. Repeatable. Default: accuracy.",
         metavar="SPEC[@WEIGHT]",
     )
     reward_messages: bool = setting(
         False, "Give reward functions lists of messages, even where the prompts are plain text."
     )
-    reward_model: str | None = setting(None, "A sequence classifier: Hub id or folder.")
-    reward_model_weight: float = setting(1.0, "Its weight in the total.")
-    reward_model_max_length: int = setting(2048, "Its most tokens; the prompt is cut first.", ge=8)
-    reward_model_template: str | None = setting(None, "Its input, with {prompt} and {completion}.")
-    reward_timeout: float = setting(60.0, "How long one call may take.", metavar="SECONDS", gt=0)
+    reward_model: str | None = setting(
+        None, "A sequence classifier to use as a reward: a Hugging Face id or a folder."
+    )
+    reward_model_weight: float = setting(1.0, "The reward model's weight in the total reward.")
+    reward_model_max_length: int = setting(
+        2048, "The most tokens that the reward model reads. The prompt is cut first.", ge=8
+    )
+    reward_model_template: str | None = setting(
+        None, "The reward model's input text, with {prompt} and {completion} in it."
+    )
+    reward_timeout: float = setting(
+        60.0, "How long one call of a reward may take.", metavar="SECONDS", gt=0
+    )
 
 
 class AsyncSettings(Section):
     """Asynchronous scoring"""
 
-    async_rewards: bool = setting(False, "Sample and update while earlier groups are scored.")
-    max_policy_age: int = setting(1, "How many steps sampling then runs ahead.", ge=0)
+    async_rewards: bool = setting(
+        False, "Sample the next steps' groups ahead, so that their scoring overlaps training."
+    )
+    max_policy_age: int = setting(1, "How many steps sampling may run ahead of training.", ge=0)
 
     @property
     def lag(self) -> int:
@@ -243,7 +332,7 @@ class TaskSettings(Section):
     """Task apps"""
 
     task_url: str | None = setting(
-        None, "Train on this app's episodes, in place of a dataset.", min_length=1
+        None, "The address of a task app, whose episodes take the place of a dataset.", min_length=1
     )
     task_env: str | None = setting(None, "The environment's name in the app.")
     task_seeds: str = setting("0:1000", "The seeds to train on.", metavar="FIRST:END")
@@ -251,11 +340,13 @@ class TaskSettings(Section):
         None, "Seeds to evaluate on. Default, with --eval-every: the next 64.", metavar="FIRST:END"
     )
     max_turns: int = setting(8, "The most turns in an episode.", ge=1, le=10_000)
-    max_concurrent_rollouts: int = setting(32, "The most episodes at once, on each rank.", ge=1)
+    max_concurrent_rollouts: int = setting(
+        32, "The most episodes that run at once, on each machine.", ge=1
+    )
     task_timeout: float = setting(
         120.0, "How long the app may be silent, or down.", metavar="SECONDS", gt=0
     )
-    task_retries: int = setting(3, "Further tries at an episode that failed.", ge=0)
+    task_retries: int = setting(3, "How many times to retry an episode that failed.", ge=0)
     callback_host: str = setting(
         "127.0.0.1", "Where to listen for the app's calls.", metavar="HOST[:PORT]"
     )
@@ -289,15 +380,19 @@ def _seeds(flag: str, text: str) -> range:
 
 
 class WatchSettings(Section):
-    """Watching"""
+    """Logging and evaluation"""
 
     log_metrics: Path | bool = setting(
-        False, "Also write metrics.jsonl to PATH; alone, print where it is.", metavar="[PATH]"
+        False,
+        "Also write the metrics to PATH. With no PATH, print where they go.",
+        metavar="[PATH]",
     )
     eval_dataset: str | list[dict[str, Any]] | None = setting(
-        None, "Held-out rows to evaluate on; the best adapter is kept."
+        None, "Held-out rows to evaluate on. The best adapter is kept in best/."
     )
     eval_every: int | None = setting(
-        None, "Steps between evaluations. Default: at the start and the end.", ge=1
+        None, "Evaluate after this many steps. Default: only at the start and the end.", ge=1
     )
-    report_to: list[Literal["wandb", "tensorboard"]] = setting([], "Also log there; repeatable.")
+    report_to: list[Literal["wandb", "tensorboard"]] = setting(
+        [], "Also log the metrics to this tracker. Repeatable."
+    )

@@ -1,4 +1,4 @@
-"""What samples say about a model. Samples of one problem are alike, so the unit is the problem."""
+"""Intervals and tests. Samples of one problem are correlated, so the unit is the problem."""
 
 import math
 import statistics
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 LEVEL = 0.05  # intervals are at 95%
+_STEPS = 128
 _Z = statistics.NormalDist().inv_cdf(1 - LEVEL / 2)
 
 
@@ -24,19 +25,42 @@ def interval(accuracies: Sequence[float], samples: int) -> tuple[float, float]:
     return (centre - reach) / scale if p > 0 else 0.0, (centre + reach) / scale if p < 1 else 1.0
 
 
+def mean_interval(means: Sequence[float]) -> tuple[float, float] | None:
+    """Student's interval for the mean of rewards on any scale. One problem gives none."""
+    if (freedom := len(means) - 1) < 1:
+        return None
+    import mpmath
+
+    def tails(t: float) -> float:
+        return mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t * t), regularized=True)
+
+    t = float(mpmath.findroot(lambda t: tails(t) - LEVEL, (1.9, 13), solver="anderson"))
+    centre, reach = statistics.mean(means), t * statistics.stdev(means) / math.sqrt(len(means))
+    return centre - reach, centre + reach
+
+
 def pass_at(k: int, right: int, samples: int) -> float:
     """The chance that k of the samples, drawn without replacement, include a right one."""
     k = min(k, samples)
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
-def paired_p_value(gains: Sequence[int]) -> float:
+def paired_p_value(gains: Sequence[float]) -> float:
     """How often the total would be as far from 0, if each problem's gain could as well be a loss.
 
-    This is the exact sign-flip test. With one sample a problem it is McNemar's.
+    This is the exact sign-flip test. With one sample a problem it is McNemar's. Gains that
+    are not small whole numbers are first rounded to a 128th of the largest.
     """
+    largest = max(map(abs, gains), default=0)
+    if (
+        largest > _STEPS
+        or not np.allclose(gains, np.round(gains), rtol=0, atol=1e-9)
+        or 0 < largest < 0.5
+    ):
+        gains = [gain / largest * _STEPS for gain in gains]
+    steps = [round(gain) for gain in gains]
     chances = np.ones(1)  # of each sum of the sizes that come out as gains
-    for size in filter(None, map(abs, gains)):
+    for size in filter(None, map(abs, steps)):
         chances = (np.pad(chances, (0, size)) + np.pad(chances, (size, 0))) / 2
     totals = 2 * np.arange(len(chances)) - (len(chances) - 1)
-    return min(1.0, float(chances[np.abs(totals) >= abs(sum(gains))].sum()))
+    return min(1.0, float(chances[np.abs(totals) >= abs(sum(steps))].sum()))

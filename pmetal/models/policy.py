@@ -44,6 +44,16 @@ class Policy:
                 )
         self.set_weights(adapter.weights)
 
+    def unload_adapter(self) -> None:
+        """Puts the base model's own layers back."""
+        kinds = lora.LoRA, lora.ExpertLoRA
+        adapted = [
+            (path, m.linear) for path, m in self.model.named_modules() if isinstance(m, kinds)
+        ]
+        if adapted:
+            self.model.update_modules(tree_unflatten(adapted))
+        self.lora_scale = None
+
     @property
     def weights(self) -> Tensors:
         """The trainable ones, in the type in which they are used."""

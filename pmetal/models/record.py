@@ -46,9 +46,11 @@ class TrainingRecord(BaseModel):
     max_completion_length: int = 1024
     vlm: bool = False
     max_image_size: int = 336
-    # The task. These are only ever shown to the user, except for the built-in rewards' names.
+    # The task.
     prompt_column: str | None = None
     response_column: str | None = None
+    task_seeds: str = "0:1000"
+    problem_hashes: str | None = None  # of the prompts that were trained on, in base64
     task_flags: list[str] = []  # the --reward, --reward-model and --task-url flags, as typed
     details: dict[str, str | int | float | bool] = {}  # other settings, for the model card
 

@@ -1,9 +1,10 @@
-"""Turns draws into scored groups: each is sent to be scored as soon as it has been sampled."""
+"""Samples a group for each drawn problem, and starts scoring it as soon as it is sampled."""
 
 import json
 import time
+from collections import ChainMap
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -15,15 +16,17 @@ from pmetal.rewards.scorer import Scorer
 from pmetal.rollout.source import GroupSource
 
 _SCORED = TypeAdapter(ScoredGroup)
+_GRACE_S = 2.0  # that a checkpoint waits for scores
 
 
 @dataclass(eq=False)
 class PendingGroup:
-    """A draw on its way. Only the rank that owns it samples and scores it; all get the result."""
+    """A drawn problem whose group is being sampled or scored. One rank does that for all."""
 
     draw: Draw
     step: int  # that will train on it
     round: int = 1  # of dynamic sampling: 2 for a replacement, 3 for the replacement of that
+    group: Group | None = None  # once it is sampled
     scoring: Future[ScoredGroup] | None = None
     scored: ScoredGroup | None = None
 
@@ -46,16 +49,16 @@ class Collector:
         return groups
 
     def sample(self, groups: Sequence[PendingGroup]) -> None:
-        """Returns when these are sampled. Others that are under way advance with them."""
+        """Runs the engine until these are sampled. Other groups in its batch advance too."""
         began = time.perf_counter()
         while any(pending.draw in self._sampling for pending in groups):
             for group in self.source.advance():
                 pending = self._sampling.pop(group.draw)
-                pending.scoring = self._scorer.submit(group, pending.step, self._total_steps)
+                self._start_scoring(pending, group)
         self.rollout_s += time.perf_counter() - began
 
     def collect(self, groups: Sequence[PendingGroup]) -> list[ScoredGroup]:
-        """Waits for the scores. All ranks call it, with the same groups."""
+        """Waits for the groups' scores. All ranks must call this, with the same groups."""
         self.sample(groups)
         began = time.perf_counter()
         if awaited := {one.draw: one for one in groups if one.scored is None}:
@@ -68,15 +71,37 @@ class Collector:
         self.wait_s += time.perf_counter() - began
         return [pending.scored for pending in groups if pending.scored]
 
+    def save(self, groups: Sequence[PendingGroup]) -> list[Any]:
+        """Gives the groups as JSON, for a checkpoint. All ranks must call this.
+
+        A reward may hang, so a group that is not scored within moments is saved with no scores.
+        """
+        self.sample(groups)
+        wait([pending.scoring for pending in groups if pending.scoring], _GRACE_S)
+        own = {}
+        for pending in groups:
+            scored = pending.scored
+            if not scored and pending.scoring and pending.group:
+                is_done = pending.scoring.done()
+                scored = pending.scoring.result() if is_done else ScoredGroup(pending.group, ())
+            if scored:
+                own[str(pending.draw.number)] = encode(scored)
+        saved = ChainMap(*self.world.gather(own))
+        return [saved[str(pending.draw.number)] for pending in groups]
+
     def restore(self, plain: Any, step: int) -> PendingGroup:
-        """From a checkpoint. Scores that failed are asked for again: the reward may be mended."""
+        """Reads a group that `save` gave. Scores that are missing or failed are computed again."""
         scored = self._decode(plain)
         pending = PendingGroup(scored.group.draw, step)
-        if not any(score.failures for score in scored.scores):
+        if scored.scores and not any(score.failures for score in scored.scores):
             pending.scored = scored
         elif self.world.owns(pending.draw.number):
-            pending.scoring = self._scorer.submit(scored.group, step, self._total_steps)
+            self._start_scoring(pending, scored.group)
         return pending
+
+    def _start_scoring(self, pending: PendingGroup, group: Group) -> None:
+        pending.group = group
+        pending.scoring = self._scorer.submit(group, pending.step, self._total_steps)
 
     def _decode(self, plain: Any) -> ScoredGroup:
         scored = _SCORED.validate_python(plain)
@@ -87,9 +112,9 @@ class Collector:
 
 
 def encode(scored: ScoredGroup) -> Any:
-    """As JSON values, without the row and its images, which every reader has already.
+    """Gives a scored group as JSON values, without its row and images, which every rank has.
 
-    The problem's prompt is kept: a task app's is known only from its episode.
+    The problem's prompt is kept, because a task app's is known only from its episode.
     """
     group: Group = scored.group
     problem, prompt = Problem(group.problem.prompt), replace(group.prompt, images=())

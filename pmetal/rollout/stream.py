@@ -16,12 +16,12 @@ class ProblemStream:
     def take(self, count: int) -> list[Draw]:
         numbers = range(self.drawn, self.drawn + count)
         self.drawn += count
-        return [Draw(number, self._index(number)) for number in numbers]
+        return [self.at(number) for number in numbers]
 
-    def _index(self, number: int) -> int:
+    def at(self, number: int) -> Draw:
         epoch, place = divmod(number, self._size)
         if epoch != self._epoch:
             # NumPy promises that this generator's sequence never changes, as resuming needs.
             random = np.random.RandomState([*divmod(self._seed, 2**32), epoch])
             self._epoch, self._order = epoch, random.permutation(self._size)
-        return int(self._order[place])
+        return Draw(number, int(self._order[place]))

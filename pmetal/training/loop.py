@@ -13,6 +13,7 @@ from pmetal.training.rl import RolloutBuffer
 from pmetal.training.sft import SupervisedExamples
 from pmetal.training.signals import Stopper, StopRequested
 from pmetal.training.step import StepData
+from pmetal.training.success import check_new_weights, check_rewards, check_success
 from pmetal.training.update import Updater
 
 
@@ -33,6 +34,7 @@ class Loop:
                 self.rl_step(self.source, step)
             else:
                 self.sft_step(self.source, step)
+            check_success(self.recorder.initial, self.recorder.state, has_ended=False)
             self._evaluate_and_save(step)
 
     def rl_step(self, buffer: RolloutBuffer, step: int) -> None:
@@ -45,6 +47,7 @@ class Loop:
             pending = buffer.sample(pending, step)
             # 3. Score them. Dynamic sampling then drops the groups with no reward variance.
             scored = buffer.score(pending)
+            check_rewards(scored)
             kept = buffer.select(scored, step)
             # 4. Compute each completion's advantage within its group.
             data = StepData(
@@ -70,7 +73,9 @@ class Loop:
         self.recorder.activity("updating")
         algorithm = self.updater.algorithm
         batches = minibatches(data.groups, data.advantages, algorithm, self.max_completion_length)
-        return self.updater.step(batches, step) | {
+        metrics = self.updater.step(batches, step)
+        check_new_weights(self.updater.policy, data.groups[0])
+        return metrics | {
             "time/step_s": time.perf_counter() - began,
             "memory/peak_gb": device.peak_bytes() / 1e9,
         }
@@ -79,9 +84,10 @@ class Loop:
         if self.evaluator and self.evaluator.is_due(step) and not self.recorder.is_evaluated:
             with self.stopper.interruptible():
                 self.recorder.activity("evaluating")
-                metrics = self.evaluator.measure(step)
-            self.recorder.record_evaluation(metrics)
-        self.recorder.checkpoint_if_due()
+                evaluation = self.evaluator.evaluate(step)
+            self.recorder.record_evaluation(evaluation)
+        if self.updater.world.gather(self.recorder.is_checkpoint_due)[0]:  # rank 0's clock decides
+            self.recorder.save()
 
     def _stop_if_any_rank_must(self) -> None:
         if reasons := [r for r in self.updater.world.gather(self.stopper.poll()) if r]:

@@ -1,17 +1,20 @@
 """Logs each step, and keeps a snapshot of the latest one for checkpoints."""
 
 import json
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pmetal.checkpoints.folder import BEST_FOLDER, SUMMARY_FILE
+from pmetal.checkpoints.folder import BEST_FOLDER, SUMMARY_FILE, RunFolder
 from pmetal.checkpoints.state import SavedState, TrainerState
 from pmetal.checkpoints.store import Checkpoint, amend_checkpoint, save_checkpoint
+from pmetal.evaluation.evaluator import Evaluation
 from pmetal.files import write_atomically, writing
 from pmetal.models.tensors import Tensors
-from pmetal.records import Metrics
+from pmetal.records import Metrics, mean
+from pmetal.reporting.logs import plain
 from pmetal.reporting.reporter import Reporter
 from pmetal.training.optimiser import Optimiser
 from pmetal.training.step import StepData, StepSource
@@ -21,9 +24,9 @@ from pmetal.training.step import StepData, StepSource
 class RunWriter:
     """What it takes to write the run's files. Only rank 0 has one."""
 
-    folder: Path
+    folder: RunFolder
     reporter: Reporter
-    write_result: Callable[[Path, Tensors], None]
+    write_result: Callable[[Path, Tensors], None]  # writes an adapter or a model into a folder
     constants: SavedState  # with the fields that no step changes
     reference: Tensors | None  # the starting adapter
 
@@ -36,10 +39,13 @@ class Recorder:
         optimiser: Optimiser,
         state: TrainerState,
         checkpoint_every: int,
+        checkpoint_minutes: float,
     ) -> None:
-        self.state = self.saved = state
+        # Now, at the latest checkpoint, and when this process took the run up.
+        self.state = self.saved = self.initial = state
         self._writer, self._source, self._optimiser = writer, source, optimiser
-        self._every = checkpoint_every
+        self._every, self._minutes = checkpoint_every, checkpoint_minutes
+        self._saved_at = time.monotonic()
         self._snapshot = optimiser.state, source.snapshot()
 
     @property
@@ -47,15 +53,28 @@ class Recorder:
         return self.state.step
 
     @property
+    def folder(self) -> Path | None:
+        return self._writer.folder.path if self._writer else None
+
+    @property
     def is_evaluated(self) -> bool:
         return self.state.evaluated_step == self.step
 
+    @property
+    def is_checkpoint_due(self) -> bool:
+        """Also true at a new best step, so that after a resume `best/` holds the step named."""
+        is_late = 0 < self._minutes <= (time.monotonic() - self._saved_at) / 60
+        is_notable = self.step in (self.state.best_step, self.saved.step)
+        return is_late or is_notable or self.step % self._every == 0
+
     def activity(self, text: str) -> None:
+        """Shows on the live display what the run is doing."""
         if self._writer:
             self._writer.reporter.activity(text)
 
     def record(self, data: StepData, update: Metrics) -> None:
         before, reward = self.state, data.metrics.get("reward")
+        scores = [score.task_total for group in data.scored for score in group.scores]
         after = replace(
             before,
             step=before.step + 1,
@@ -63,42 +82,40 @@ class Recorder:
             loss_sum=before.loss_sum + (0 if update["update/skipped"] else update["loss"] or 0),
             reward_sum=before.reward_sum + (reward or 0),
             rewarded_steps=before.rewarded_steps + (reward is not None),
+            unscored_steps=before.unscored_steps + (set(scores) == {None}),
+            updated_steps=before.updated_steps + bool(update["grad_norm"]),
+            skipped_updates=before.skipped_updates + int(update["update/skipped"] or 0),
         )
         metrics = {"step": after.step, "num_tokens": after.tokens} | data.metrics | update
         if not data.scored:
             metrics["train/tokens_per_s"] = data.tokens / (update["time/step_s"] or 1)
-        if self._writer:
+        if self._writer and self.folder:  # which raises as soon as the folder has gone
             advantages = data.advantages if data.scored else ()
             self._writer.reporter.step(metrics, data.scored, advantages)
         self.state, self._snapshot = after, (self._optimiser.state, self._source.snapshot())
 
-    def record_evaluation(self, metrics: Metrics) -> None:
-        name = "reward" if metrics["eval/accuracy"] is None else "accuracy"
-        score = metrics[f"eval/{name}"]
+    def record_evaluation(self, evaluation: Evaluation) -> None:
+        """Logs it, and writes `best/` if no earlier evaluation was as good."""
+        score, best = mean(evaluation.scores), self.state.best_score
         after = replace(
             self.state,
             evaluated_step=self.step,
-            score_name=name,
-            first_score=self.state.first_score if self.step else score,
+            score_name=evaluation.measure,
             last_score=score,
+            last_scores=evaluation.scores,
         )
-        if score is not None and (after.best_score is None or score > after.best_score):
+        if self.step == 0:
+            after = replace(after, first_score=score, first_scores=evaluation.scores)
+        sign = -1 if evaluation.measure == "loss" else 1
+        if score is not None and (best is None or sign * score > sign * best):
             after = replace(after, best_step=self.step, best_score=score)
-        if writer := self._writer:
-            if after.best_step == self.step:
-                with writing(writer.folder):
-                    writer.write_result(writer.folder / BEST_FOLDER, self._snapshot[0].weights)
-            writer.reporter.eval(self.step, metrics)
+            self._write_result(BEST_FOLDER)
+        if self._writer:
+            self._writer.reporter.eval(self.step, evaluation.metrics)
         self.state = after
 
-    def checkpoint_if_due(self) -> None:
-        """Also with each new best, so that after a resume `best/` is the step that is named."""
-        is_due = self.step % self._every == 0
-        if is_due or self.step in (self.state.best_step, self.saved.step):
-            self.save()
-
     def save(self) -> None:
-        """The last finished step. All ranks call it: scores that are on their way are gathered."""
+        """Checkpoints the last finished step. All ranks must call this together."""
         if not self.step or self.saved == self.state:
             return
         optimiser, get_source_state = self._snapshot
@@ -110,28 +127,28 @@ class Recorder:
             tensors = {"weights": optimiser.weights, "m": optimiser.m, "v": optimiser.v}
             tensors |= {"reference": writer.reference} if writer.reference else {}
             write = amend_checkpoint if self.saved.step == self.step else save_checkpoint
-            with writing(writer.folder):
-                write(writer.folder, Checkpoint(self.step, state, tensors))
-        self.saved = self.state
+            with writing(folder := writer.folder.path):
+                write(folder, Checkpoint(self.step, state, tensors))
+        self.saved, self._saved_at = self.state, time.monotonic()
         self._write_result()
 
     def finish(self) -> None:
-        """A run that was killed between its checkpoint and its result gets the result here."""
-        if self.saved == self.state:
+        """Saves. A run that was killed between a checkpoint and its adapter gets the adapter."""
+        if self.step and self.saved == self.state:
             self._write_result()
         self.save()
 
     def summarise(self, summary: Mapping[str, Any]) -> None:
-        if writer := self._writer:
-            with writing(writer.folder):
-                write_atomically(writer.folder / SUMMARY_FILE, json.dumps(summary, indent=2) + "\n")
+        if folder := self.folder:
+            with writing(folder):
+                write_atomically(folder / SUMMARY_FILE, json.dumps(plain(summary), indent=2) + "\n")
 
     def end(self, summary: Mapping[str, Any]) -> None:
         if self._writer:
             self._writer.reporter.end(summary)
         self.summarise(summary)
 
-    def _write_result(self) -> None:
-        if (writer := self._writer) and self.step:
-            with writing(writer.folder):
-                writer.write_result(writer.folder, self._snapshot[0].weights)
+    def _write_result(self, subfolder: str = "") -> None:
+        if writer := self._writer:
+            with writing(folder := writer.folder.path):
+                writer.write_result(folder / subfolder, self._snapshot[0].weights)

@@ -12,7 +12,7 @@ from typing import Any
 from pmetal.objective.advantages import is_informative
 from pmetal.records import Metrics, ScoredGroup
 from pmetal.rewards.failures import FailureStreak
-from pmetal.rollout.collector import Collector, PendingGroup, encode
+from pmetal.rollout.collector import Collector, PendingGroup
 from pmetal.rollout.metrics import group_metrics
 from pmetal.rollout.stream import ProblemStream
 
@@ -98,15 +98,21 @@ class RolloutBuffer:
         state, ahead = {"drawn": self._stream.drawn, "shortfall": self._shortfall}, [*self._ahead]
 
         def saved(groups: list[PendingGroup]) -> Any:
-            encoded = [encode(scored) for scored in self._collector.collect(groups)]
-            return {"step": groups[0].step, "groups": encoded}
+            return {"step": groups[0].step, "groups": self._collector.save(groups)}
 
         return lambda: state | {"buffer": [saved(groups) for groups in ahead]}
 
     def restore(self, state: Any) -> None:
         self._stream.drawn, self._shortfall = state["drawn"], state["shortfall"]
         for later in state["buffer"]:
-            self._ahead.append([self._collector.restore(g, later["step"]) for g in later["groups"]])
+            self._ahead.append([self._restore(group, later["step"]) for group in later["groups"]])
+
+    def _restore(self, saved: Any, step: int) -> PendingGroup:
+        draw = self._stream.at(saved["group"]["draw"]["number"])
+        if draw.index == saved["group"]["draw"]["index"]:
+            return self._collector.restore(saved, step)
+        # The run's file gives another number of problems than it did to an earlier release.
+        return self._collector.submit([draw], step, max(0, step - 1 - self._lag))[0]
 
     def _sample_with_replacements(
         self, groups: list[PendingGroup], step: int

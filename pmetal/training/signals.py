@@ -1,4 +1,4 @@
-"""Signals and `--timeout` end a run at once, except while it is writing down a finished step."""
+"""Stops a run on a signal or `--timeout`: at once, unless it is recording a finished step."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ _WAKE = signal.SIGALRM  # from the watching thread to the main one, even in a sy
 
 
 class StopRequested(BaseException):
-    """Raised wherever the main thread is. As with KeyboardInterrupt, no library catches it."""
+    """Interrupts the main thread. Like KeyboardInterrupt, it is not caught as an Exception."""
 
 
 class Stopper:
@@ -30,9 +30,9 @@ class Stopper:
         at_once: bool = True,
         is_lost: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Without `at_once` a stop waits for `poll`, as ranks have to leave a step together.
+        """Several ranks must stop at the same step, so they pass `at_once=False` and call `poll`.
 
-        Once one of them `is_lost`, there is nothing to wait for.
+        If `is_lost` says that another rank has died, the stop is immediate all the same.
         """
         self.reason: str | None = None
         self._began, self._timeout = time.monotonic(), timeout
@@ -62,7 +62,7 @@ class Stopper:
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Marks work that can be thrown away."""
+        """Marks work that a stop may interrupt, because it can be done again after a resume."""
         try:
             self._armed = True
             self._raise_if_due()
@@ -100,9 +100,17 @@ class Stopper:
         self._raise_if_due()
 
 
+def relax_gpu_watchdog() -> None:
+    """Stops macOS from killing long GPU commands while the display is on.
+
+    The GPU's driver reads the variable as Metal starts, so call this before MLX is first used.
+    """
+    os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
+
+
 @contextlib.contextmanager
 def awake() -> Iterator[None]:
-    """Holds off a Mac's idle sleep. `-w` ends that with this process, however it ends."""
+    """Keeps a Mac from idle sleep for as long as this process lives."""
     if sys.platform != "darwin" or not shutil.which("caffeinate"):
         yield
         return

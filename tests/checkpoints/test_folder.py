@@ -86,16 +86,20 @@ def test_a_folder_that_would_be_harmed_or_cannot_be_made_is_refused():
     shutil.copytree(runs.model(), "model")
     Path("file").touch()
     Path("nowhere").symlink_to("gone")
+    Path("run/best").mkdir(parents=True)
+    if not Path("Run").exists():  # as it does on a Mac
+        Path("Run").symlink_to("run")
     for given, message in [
         ({"output": "file/run"}, "file is not a folder"),
         ({"output": "nowhere"}, "nowhere is not a folder"),
         ({"output": "a/" + "x" * 300}, "Cannot write to"),
         ({"output": "model", "overwrite": True}, "config.json that no run wrote"),
         ({"output": "run", "adapter": "run/best", "overwrite": True}, "replace its own --adapter"),
+        ({"output": "run", "adapter": "Run", "overwrite": True}, "replace its own --adapter"),
     ]:
         with pytest.raises(InputError, match=message), claimed(**given):
             pass
-    assert sorted(path.name for path in Path().iterdir()) == ["file", "model", "nowhere"]
+    assert {path.name.lower() for path in Path().iterdir()} == {"file", "model", "nowhere", "run"}
 
 
 def test_overwrite_removes_all_that_a_full_run_copied_and_none_of_the_users_code(tmp_path):

@@ -1,3 +1,4 @@
+import asyncio
 import errno
 import json
 import random
@@ -6,6 +7,8 @@ import shutil
 import time
 import tomllib
 import tracemalloc
+from datetime import date
+from types import SimpleNamespace
 
 import mlx.core as mx
 import psutil
@@ -14,7 +17,7 @@ import pytest
 from pmetal.checkpoints import store
 from pmetal.checkpoints.state import SavedState
 from pmetal.errors import InputError, Interrupted, RunError
-from pmetal.evaluation.evaluator import Evaluator
+from pmetal.evaluation.evaluator import Evaluation, Evaluator
 from pmetal.ops import device
 from tests.training import runs
 from tests.training.runs import logged_steps, result, resume, start
@@ -93,12 +96,12 @@ def test_an_interrupted_evaluation_is_made_up_and_logged_once(tmp_path, monkeypa
     given = {"eval_dataset": str(rows), "eval_every": 2}
     whole = start(tmp_path / "whole", **given)
 
-    measure = Evaluator.measure
+    evaluate = Evaluator.evaluate
     with monkeypatch.context() as patch, pytest.raises(Interrupted, match="Step 2 is saved"):
         patch.setattr(
             Evaluator,
-            "measure",
-            lambda self, step: runs.send("SIGTERM") if step else measure(self, 0),
+            "evaluate",
+            lambda self, step: runs.send("SIGTERM") if step else evaluate(self, 0),
         )
         start(tmp_path / "parts", **given)
     assert logged_steps(tmp_path / "parts", "eval") == [0]
@@ -112,15 +115,14 @@ def test_an_interrupted_evaluation_is_made_up_and_logged_once(tmp_path, monkeypa
 
 
 def test_scores_on_other_held_out_rows_are_not_compared(tmp_path, monkeypatch):
-    scores = iter([0.1, 0.9, 0.8, 0.3])
-    monkeypatch.setattr(
-        Evaluator, "measure", lambda *_: {"eval/accuracy": None, "eval/reward": next(scores)}
-    )
+    scores = iter([0.1, 0.9, 0.8, 0.3, 0.2])
+    monkeypatch.setattr(Evaluator, "evaluate", lambda *_: Evaluation({}, "reward", (next(scores),)))
     start(tmp_path, max_steps=1, eval_dataset=runs.write_rows(tmp_path / "a.jsonl", first=20))
     moved = resume(tmp_path, max_steps=2, eval_dataset=runs.write_rows(tmp_path / "b.jsonl", 7, 20))
     assert (moved["best_step"], moved["held_out"]["before"]) == (1, 0.1)
     other = resume(tmp_path, max_steps=3, eval_dataset=runs.write_rows(tmp_path / "c.jsonl", 7, 40))
     assert (other["best_step"], other["held_out"]) == (3, None)
+    assert resume(tmp_path, max_steps=4, max_completion_length=2)["best_step"] == 4
 
 
 def test_a_resume_keeps_the_memory_plan_while_it_fits(tmp_path, monkeypatch):
@@ -181,8 +183,8 @@ def test_what_cannot_be_resumed_is_named_and_the_run_is_untouched(tmp_path):
     assert runs.contents(tmp_path / "run") == before
 
     state = tmp_path / "run/checkpoints/step-000001/state.json"
-    state.write_text(state.read_text().replace('"format_version": 1', '"format_version": 2'))
-    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+    state.write_text(state.read_text().replace('"format_version": 2', '"format_version": 3'))
+    with pytest.raises(InputError, match=r"format 3.*Upgrade"):
         resume(tmp_path)
     shutil.rmtree(tmp_path / "run/checkpoints")
     with pytest.raises(InputError, match="trained weights but no checkpoint"):
@@ -199,6 +201,90 @@ def test_files_may_move_and_other_changes_are_announced(tmp_path, caplog):
         "--learning-rate was 0.01, and from here on is 0.5."
     ]
     assert [line["learning_rate"] for line in runs.lines(tmp_path, "step")] == [0.01, 0.5]
+
+
+def test_a_changed_template_or_tokenizer_is_refused_and_a_changed_reward_is_noted(tmp_path, caplog):
+    model, reward = shutil.copytree(runs.model(), tmp_path / "model"), tmp_path / "toy.py"
+    shutil.copy(runs.TOY[:-1], reward)
+    start(tmp_path, max_steps=1, model=str(model), chat_template=None, reward=f"{reward}:low_ids")
+    reward.write_text(reward.read_text() + "# fixed\n")
+    assert resume(tmp_path, max_steps=2)["ok"] and "toy.py has changed" in caplog.text
+
+    (model / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    )
+    with pytest.raises(InputError, match="chat template has changed"):
+        resume(tmp_path, max_steps=3)
+    (model / "generation_config.json").write_text('{"eos_token_id": 7}')
+    with pytest.raises(InputError, match="tokenizer has changed"):
+        resume(tmp_path, max_steps=3)
+
+
+def test_a_resume_keeps_the_date_that_the_template_saw(tmp_path, monkeypatch):
+    template = tmp_path / "dated.jinja"
+    template.write_text(
+        "{{ strftime_now('%Y') }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr("pmetal.models.chat.date", SimpleNamespace(today=lambda: date(1999, 12, 31)))
+        start(tmp_path, max_steps=1, chat_template=str(template))
+    resume(tmp_path, max_steps=2)
+    assert {line["prompt"][:4] for line in runs.lines(tmp_path, name="completions.jsonl")} == {
+        "1999"
+    }
+
+
+def test_a_checkpoint_is_written_when_the_minutes_have_passed(tmp_path, monkeypatch):
+    clock = [0]
+
+    async def four_minutes_a_step(group, step):
+        clock[0] = 240 * step
+        return await runs.low_ids(group, step)
+
+    runs.use_reward(monkeypatch, four_minutes_a_step)
+    monkeypatch.setattr(
+        "pmetal.training.recorder.time", SimpleNamespace(monotonic=lambda: clock[0])
+    )
+    start(tmp_path, max_steps=7, max_completion_length=1)
+    assert runs.checkpoints(tmp_path) == ["step-000003", "step-000006", "step-000007"]
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_checkpoint_does_not_wait_for_a_reward_that_hangs(tmp_path, monkeypatch):
+    async def hanging(group, step):
+        await asyncio.sleep(600 if step == 3 else 0)
+        return await runs.low_ids(group, step)
+
+    start(tmp_path / "whole", async_rewards=True)
+    with monkeypatch.context() as patch:
+        runs.use_reward(patch, hanging)
+        patch.setattr("pmetal.rollout.collector._GRACE_S", 0.1)
+        start(tmp_path, async_rewards=True, max_steps=2)
+    resume(tmp_path, max_steps=4)
+    assert comparable(tmp_path) == comparable(tmp_path / "whole")
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_run_follows_its_folder_when_that_is_moved(tmp_path, monkeypatch):
+    def at_step_2(action):
+        async def score(group, step):
+            if step == 2 and (tmp_path / "run").exists():
+                action(tmp_path / "run")
+            return await runs.low_ids(group, step)
+
+        runs.use_reward(monkeypatch, score)
+
+    start(tmp_path / "whole")
+    (tmp_path / "moved").mkdir()
+    at_step_2(lambda run: run.rename(tmp_path / "moved/run"))
+    assert start(tmp_path, checkpoint_every=1)["output"] == str(tmp_path / "moved/run")
+    assert comparable(tmp_path / "moved") == comparable(tmp_path / "whole")
+    assert not (tmp_path / "run").exists()
+
+    at_step_2(shutil.rmtree)
+    with pytest.raises(RunError, match="was deleted"):
+        start(tmp_path)
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):

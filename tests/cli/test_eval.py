@@ -4,7 +4,9 @@ import shutil
 import pytest
 
 from pmetal.commands import evaluate
+from pmetal.config.sections import RewardSettings
 from pmetal.records import Completion, Group, Problem, Prompt, Score, ScoredGroup
+from pmetal.rewards.choice import choose_rewards
 from pmetal.rewards.scorer import Scorer
 from tests import tiny
 from tests.cli.commands import SUMS, events, invoke, result_of, write_rows
@@ -18,6 +20,13 @@ def rows(tmp_path_factory):
     return write_rows(tmp_path_factory.mktemp("rows") / "sums.jsonl", SUMS)
 
 
+@pytest.fixture(scope="module")
+def reworded(tmp_path_factory):
+    """The same sums with a word before them, so that none is a training problem."""
+    rows = [row | {"problem": "=" + row["problem"]} for row in SUMS]
+    return write_rows(tmp_path_factory.mktemp("rows") / "reworded.jsonl", rows)
+
+
 def learn(rows, output, *flags, steps=STEPS):
     """A tiny model learns the eight sums by heart, under a prompt that is not the default."""
     return invoke(
@@ -28,9 +37,9 @@ def learn(rows, output, *flags, steps=STEPS):
 
 
 @pytest.fixture(scope="module")
-def run(rows, tmp_path_factory):
+def run(rows, reworded, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    learn(rows, folder, "--eval-dataset", rows, "--eval-every", 10)
+    learn(rows, folder, "--eval-dataset", reworded, "--eval-every", 10)
     return folder
 
 
@@ -59,8 +68,8 @@ def sampled(monkeypatch):
     """The groups of each side that is evaluated."""
     sides, sample_all = [], evaluate.sample_all
 
-    def watch(*arguments):
-        scored = list(sample_all(*arguments))
+    def watch(*arguments, **options):
+        scored = list(sample_all(*arguments, **options))
         sides.append([one.group for one in scored])
         return scored
 
@@ -123,22 +132,26 @@ def test_temperature_zero_samples_once_whatever_the_seed(rows, run, sampled):
 
 
 @pytest.mark.parametrize(
-    ("splits", "flags", "problems", "warns"),
+    ("splits", "flags", "problems", "read"),
     [
-        (("train", "validation", "test"), (), 3, False),
-        (("train", "validation"), (), 2, False),
-        (("train",), (), 1, True),
-        (("train", "validation", "test"), ("--split", "train"), 1, False),
-        (("train", "validation", "test"), ("--split", "[:2]"), 2, False),
+        (("train", "validation", "test"), (), 3, "test"),
+        (("train", "validation"), (), 2, "validation"),
+        (("train", "validation", "test"), ("--split", "train"), 1, "train"),
+        (("train", "validation", "test"), ("--split", "[:2]"), 2, "test"),
     ],
 )
-def test_a_folders_test_split_is_preferred(tmp_path, splits, flags, problems, warns):
+def test_a_folders_test_split_is_preferred(tmp_path, splits, flags, problems, read):
     for count, split in enumerate(splits, 1):
         write_rows(tmp_path / f"{split}.jsonl", SUMS[:count])
     model = ("-m", tiny.checkpoint("llama"), "--system-prompt", "", *SHORT)
-    result = invoke("eval", *model, "-d", tmp_path, *flags, "--json")
-    assert json.loads(result.stdout)["problems"] == problems
-    assert ("reading its training rows" in result.stderr) == warns
+    result = result_of("eval", *model, "-d", tmp_path, *flags)
+    assert (result["problems"], result["split"]) == (problems, read)
+
+
+def test_a_train_split_is_read_only_when_asked_for(tmp_path):
+    write_rows(tmp_path / "train.jsonl", SUMS)
+    refusal = invoke("eval", "-m", tiny.checkpoint("llama"), "-d", tmp_path, status=2).stderr
+    assert "--split" in refusal
 
 
 def test_rows_with_no_gold_answer_are_left_out(tmp_path):
@@ -152,34 +165,35 @@ def test_rows_with_no_gold_answer_are_left_out(tmp_path):
 
 def test_equal_answers_vote_together_and_a_failed_grade_is_left_out():
     answers = [("3", 0.0), ("0.5", 1.0), ("3", 0.0), ("1/2", 1.0), (".50", 1.0), ("3", None)]
-    scores = tuple(Score(total, extracted=answer) for answer, total in answers)
+    scores = tuple(Score(total, {"accuracy": total}, extracted=answer) for answer, total in answers)
     group = Group(Problem(""), Prompt((), ""), (Completion((), ""),) * 6)
-    with Scorer([]) as scorer:
+    with Scorer(choose_rewards(RewardSettings(), has_gold=True)) as scorer:
         outcome = evaluate.ProblemResult.of(ScoredGroup(group, scores), scorer)
-    assert (outcome.right, outcome.graded, outcome.majority_is_right) == (3, 5, True)
+    assert (sum(outcome.scores), len(outcome.scores), outcome.majority_is_right) == (3, 5, True)
 
 
-def test_training_evaluates_from_step_0_and_keeps_the_best(rows, run):
+def test_training_evaluates_from_step_0_and_keeps_the_best(reworded, run):
     accuracies = {line["step"]: line["eval/accuracy"] for line in events(run, "eval")}
     assert list(accuracies) == [0, 10, 20, 30, STEPS]
     summary = json.loads((run / "summary.json").read_text())
     assert summary["best_step"] == max(accuracies, key=accuracies.get) > 0
     scores = {"before": accuracies[0], "after": accuracies[STEPS]}
     assert summary["held_out"] == {"metric": "accuracy", **scores, "step": STEPS}
-    again = result_of("eval", "--adapter", run / "best", "-d", rows, "--num-generations", 1, *SHORT)
+    again = result_of(
+        "eval", "--adapter", run / "best", "-d", reworded, "--num-generations", 1, *SHORT
+    )
     assert again["base"]["accuracy"] == accuracies[0]
     assert again["adapter"]["accuracy"] == max(accuracies.values())
 
 
-def test_the_best_adapter_outlives_worse_steps(rows, run, tmp_path):
+def test_the_best_adapter_outlives_worse_steps(rows, reworded, run, tmp_path):
     start = shutil.copytree(run / "best", tmp_path / "start")
-    flags = ("--adapter", start, "--eval-dataset", rows, "--learning-rate", 1)
-    result = learn(rows, tmp_path / "worse", *flags, steps=1)
+    flags = ("--adapter", start, "--eval-dataset", reworded, "--learning-rate", 1)
+    learn(rows, tmp_path / "worse", *flags, steps=1)
     first, last = (line["eval/accuracy"] for line in events(tmp_path / "worse", "eval"))
     assert first > last
     kept = (tmp_path / "worse/best/adapters.safetensors").read_bytes()
     assert kept == (start / "adapters.safetensors").read_bytes()
-    assert "8 of 8 evaluation problems are training problems too" in result.stderr
 
 
 @pytest.mark.parametrize("extra", [(), ("--async-rewards", "--lora-dropout", 0.1)])

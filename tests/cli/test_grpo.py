@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -138,3 +139,14 @@ def test_a_run_of_format_1_resumes_reports_and_loads(tmp_path):
     # The third step trains on saved groups, so no sampling comes between it and the checkpoint.
     ours, expected = (mx.load(str(path)) for path in ("run/adapters.safetensors", format_1.NEXT))
     assert all(mx.allclose(ours[name], expected[name], atol=1e-4) for name in expected)
+
+
+@pytest.mark.parametrize(("own", "expected"), [(None, "1"), ("0", "0")])
+def test_a_run_relaxes_the_gpu_watchdog_unless_the_user_has_chosen(
+    tmp_path, monkeypatch, own, expected
+):
+    monkeypatch.setenv("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", own or "")
+    if own is None:
+        monkeypatch.delenv("AGX_RELAX_CDM_CTXSTORE_TIMEOUT")
+    pmetal(*runs.flags(tmp_path, "train", dry_run=True))
+    assert os.environ["AGX_RELAX_CDM_CTXSTORE_TIMEOUT"] == expected

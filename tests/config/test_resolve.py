@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import tomli_w
 
-from pmetal.config.commands import EvalSettings, GrpoSettings, TrainSettings
+from pmetal.config.commands import GrpoSettings, TrainSettings
 from pmetal.config.resolve import resolve, to_plain
 from pmetal.config.sections import flag
 from pmetal.errors import InputError
@@ -54,54 +54,6 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
         resolve(GrpoSettings, LEAST, tmp_path / "run.toml")
 
 
-@pytest.fixture
-def run(tmp_path):
-    (tmp_path / "best").mkdir()
-    given = {"system_prompt": "", "reasoning_rewards": True, "chat_template": "none", "vlm": True}
-    given |= {"train_mode": "qlora", "trust_remote_code": True, "split": "train[:9]"}
-    save(tmp_path / "config.toml", **to_plain(resolve(GrpoSettings, LEAST | given)))
-    return tmp_path
-
-
-def evaluation(**given):
-    return resolve(EvalSettings, {"dataset": "held-out"} | given)
-
-
-@pytest.mark.parametrize("inside", [".", "best"])
-def test_evaluation_loads_and_prompts_the_model_as_its_run_did(run, inside):
-    s = evaluation(adapter=run / inside)
-    assert (s.model, s.system_prompt, s.chat_template) == ("m", "", "none")
-    assert s.reasoning_rewards and s.vlm and s.quantise
-    assert (s.dataset, s.split, s.num_generations) == ("held-out", "", 4)
-
-
-def test_a_runs_file_cannot_allow_remote_code(run):
-    assert not evaluation(adapter=run).trust_remote_code
-
-
-def test_what_is_given_overrides_the_run(run):
-    s = evaluation(adapter=run, model="other", thinking=False, quantise=False)
-    assert (s.model, s.thinks, s.quantise, s.system_prompt) == ("other", False, False, "")
-
-
-def test_a_full_run_is_a_model_with_its_own_prompt(tmp_path):
-    save(tmp_path / "config.toml", model="base", train_mode="full", system_prompt="Be brief.")
-    for s in (evaluation(model=tmp_path), evaluation(adapter=tmp_path)):
-        assert (s.model, s.adapter, s.system_prompt) == (str(tmp_path), None, "Be brief.")
-    with pytest.raises(InputError, match="is a whole model"):
-        evaluation(model="base", adapter=tmp_path)
-
-
-def test_an_adapter_given_as_the_model_is_refused(run):
-    with pytest.raises(InputError, match="Give it as --adapter"):
-        evaluation(model=run)
-
-
-def test_another_tools_adapter_needs_a_model(tmp_path):
-    with pytest.raises(InputError, match="--model is required"):
-        evaluation(adapter=tmp_path)
-
-
 @pytest.mark.parametrize("earlier", PRESETS)
 @pytest.mark.parametrize("later", PRESETS)
 def test_another_algorithm_over_a_runs_config_keeps_only_what_was_chosen(tmp_path, earlier, later):
@@ -146,3 +98,24 @@ def test_a_presets_own_parts_are_not_called_idle(caplog):
     saved = to_plain(resolve(GrpoSettings, LEAST | {"algorithm": "gspo", "updates_per_step": 1}))
     resolve(GrpoSettings, saved)
     assert not caplog.text
+
+
+def test_only_the_command_line_can_allow_a_models_code(tmp_path, caplog):
+    file = save(tmp_path / "config.toml", **LEAST, trust_remote_code=True)
+    assert not resolve(GrpoSettings, {}, file).trust_remote_code
+    assert not resolve(GrpoSettings, {"resume": True, "output": tmp_path}).trust_remote_code
+    assert caplog.text.count("Pass --trust-remote-code") == 2
+    trusting = resolve(GrpoSettings, {"trust_remote_code": True}, file)
+    assert trusting.trust_remote_code and "trust_remote_code" not in to_plain(trusting)
+
+
+def test_a_resume_with_nothing_to_resume_names_the_real_cause(tmp_path):
+    def refusal(folder):
+        with pytest.raises(InputError) as error:
+            resolve(GrpoSettings, {"resume": True, "output": folder})
+        return str(error.value)
+
+    assert "there is no such folder" in refusal(tmp_path / "typo")
+    assert "it has no config.toml" in refusal(tmp_path)
+    (tmp_path / "config.toml").touch()
+    assert "config.toml is empty" in refusal(tmp_path)

@@ -4,7 +4,7 @@ import statistics
 import numpy as np
 import pytest
 
-from pmetal.evaluation.stats import interval, paired_p_value, pass_at
+from pmetal.evaluation.stats import interval, mean_interval, paired_p_value, pass_at
 
 
 def test_with_one_sample_the_interval_is_wilsons():
@@ -40,3 +40,16 @@ def test_the_p_value_counts_every_choice_of_signs(gains):
 
 def test_many_samples_of_one_problem_prove_nothing():
     assert paired_p_value([64, 0, 0, 0]) == 1
+
+
+@pytest.mark.parametrize(("count", "t"), [(2, 12.7062), (10, 2.2622), (1000, 1.9623)])
+def test_rewards_on_any_scale_get_students_interval(count, t):
+    low, high = mean_interval([100 + 3 * (-1) ** n for n in range(count)])
+    assert (low + high) / 2 == pytest.approx(100)
+    assert (high - 100) * (count - 1) ** 0.5 / 3 == pytest.approx(t, abs=1e-4)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 0.37, 1e25])
+def test_the_p_value_does_not_depend_on_the_rewards_scale(scale):
+    gains = [4, 2, 2, -1, 0, 1, 4, 2]
+    assert paired_p_value([gain * scale for gain in gains]) == paired_p_value(gains) < 0.1

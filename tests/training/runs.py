@@ -12,6 +12,7 @@ import psutil
 from safetensors.numpy import load_file
 
 from pmetal.commands import grpo, train
+from pmetal.commands.inheriting import inherit
 from pmetal.config.commands import GrpoSettings, TrainSettings
 from pmetal.config.resolve import resolve
 from pmetal.config.sections import flag
@@ -93,7 +94,7 @@ def resume(folder, command="grpo", **given):
 
 def run_with(command, given, config=None):
     kind, module = {"grpo": (GrpoSettings, grpo), "train": (TrainSettings, train)}[command]
-    return module.run(resolve(kind, given, config))
+    return module.run(resolve(kind, given, config, inherit))
 
 
 def flags(folder, command="grpo", **given):

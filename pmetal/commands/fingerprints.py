@@ -1,0 +1,41 @@
+"""Fingerprints of a run's inputs. Ranks compare them, and so does a run that resumes."""
+
+import hashlib
+import importlib.machinery
+import sys
+from pathlib import Path
+from typing import Any
+
+from pmetal.config.sections import RewardSettings
+from pmetal.models import hub
+from pmetal.models.chat import Chat
+from pmetal.models.record import fingerprint
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
+
+
+def of_tokenizer(chat: Chat) -> str:
+    return digest(sorted(chat.tokenizer.get_vocab().items()), sorted(chat.stop_ids))
+
+
+def of_rewards(settings: RewardSettings) -> dict[str, str]:
+    """For the reward model, and by name for each reward's source file. Runs none of their code."""
+    places = {spec.rpartition(":")[0] for spec in settings.reward if isinstance(spec, str)} - {""}
+    files = filter(None, map(_source_file, sorted(places)))
+    found = {file.name: digest(file.read_bytes()) for file in files}
+    if settings.reward_model:
+        found["--reward-model"] = fingerprint(hub.locate(settings.reward_model))
+    return found
+
+
+def _source_file(place: str) -> Path | None:
+    if place.endswith(".py"):
+        return Path(place).expanduser()
+    search, spec = [*sys.path, str(Path.cwd())], None
+    for name in place.split("."):  # `importlib.util.find_spec` would import the parent packages
+        if not (spec := importlib.machinery.PathFinder.find_spec(name, search)):
+            return None
+        search = list(spec.submodule_search_locations or ())
+    return Path(spec.origin) if spec and spec.has_location and spec.origin else None
