@@ -1,1 +1,1 @@
-"""Files and Hub datasets in, problems out."""
+"""Loads datasets from files, folders and the Hugging Face Hub, and turns rows into problems."""

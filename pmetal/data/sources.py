@@ -1,21 +1,21 @@
-"""From what the user named (a file, a folder, a Hub id or a list) to its rows."""
+"""Opens the dataset that the user named: a file, a folder, a Hub id or a list of rows."""
 
 import difflib
 import logging
 import os
-import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from pmetal.config.sections import DataSettings
-from pmetal.data.conversation import Locate
+from pmetal.data.folder import DatasetFolder
+from pmetal.data.latex import restore_latex_in
+from pmetal.data.listing import Listing
 from pmetal.data.readers.formats import SUFFIXES, read_file, suffix_of
-from pmetal.data.rows import BadRow, ColumnFlags, Row, Rows, checked
-from pmetal.data.splits import SPLIT, Listing, Split
+from pmetal.data.rows import BadRow, ColumnFlags, Row, checked
+from pmetal.data.splits import SPLIT, Split, select_by_column
 from pmetal.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -23,11 +23,14 @@ log = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HELD_OUT = ("test", "validation")
 
-Entry = tuple[str, Row | BadRow, Locate]  # with its origin, and the way to its images
+# A row's origin, the row, and a function that finds an image from the path written in the row.
+Entry = tuple[str, Row | BadRow, Callable[[str], Path]]
 
 
 @dataclass(frozen=True)
 class RowSource:
+    """An opened dataset, whose rows are read as `entries` is consumed."""
+
     name: str
     entries: Iterator[Entry]
     split: str | None = None  # the one that was read; None if the source has no splits
@@ -38,7 +41,11 @@ def open_source(
     held_out: str | list[Row] | None = None,
     default_splits: tuple[str, ...] = ("train",),
 ) -> RowSource:
-    """With no split named, reads the first of `default_splits` that the source has."""
+    """Opens `settings.dataset`, or `held_out` in its place.
+
+    If no split is named, the first of `default_splits` that the source has is read. For
+    `held_out`, that is the test split or else the validation split.
+    """
     source = settings.dataset if held_out is None else held_out
     if source is None or source == "":
         raise InputError("No dataset was given. Name a file, a folder or a Hub id with --dataset.")
@@ -49,56 +56,75 @@ def open_source(
                 source, split_text = source[: colon.start()], source[colon.end() :]
                 break
     split = Split.parse(split_text, default_splits if held_out is None else _HELD_OUT)
-    if not isinstance(source, str):
-        rows = ((f"row {number}", checked(row)) for number, row in enumerate(source, 1))
-        return RowSource(f"{len(source)} rows given in Python", split.keep(_beside(rows, Path())))
+    if isinstance(source, str):
+        opened = _open_named(source, settings, split.names, is_held_out=held_out is not None)
+    else:
+        locate = Path.cwd().joinpath  # the caller's own rows may name an image anywhere
+        rows = ((f"row {n}", checked(row), locate) for n, row in enumerate(source, 1))
+        opened = RowSource(f"{len(source)} rows given in Python", rows)
 
+    name, entries, found = opened.name, opened.entries, opened.split
+    if found in (None, "train"):  # in a held-out file, such a column only says where a row is from
+        labelled, entries = select_by_column(entries, name, (found,) if found else split.names)
+        found = labelled or found
+    chooses = split.names not in (("train",), default_splits) or settings.dataset_config
+    if found is None and chooses and held_out is None and isinstance(source, str):
+        log.warning(
+            "%s is one file, with no splits or configurations to choose from.%s",
+            *(source, " The slice applies to it." if split.start or split.stop else ""),
+        )
+    return RowSource(name, _with_latex_restored(split.keep(entries)), found)
+
+
+def _open_named(
+    source: str, settings: DataSettings, names: tuple[str, ...], is_held_out: bool
+) -> RowSource:
     flags = ColumnFlags(settings.prompt_column, settings.response_column)
     read = partial(read_file, flags=flags, encoding=settings.encoding)
-    path = _path(source)
 
-    def shards(listing: Listing) -> list[str]:
+    def open_split(
+        listing: Listing, fetch: Callable[[str], Path], locate: Callable[[str, str], Path]
+    ) -> RowSource:
         config = settings.dataset_config
-        # The flag is for the training set; another source takes it only if it has that one too.
-        if config and held_out is not None and not listing.has_config(config):
+        # --dataset-config is for the training set. A held-out source uses it only if it has it.
+        if config and is_held_out and not listing.has_config(config):
             config = None
-        return listing.shards(config, split.names)
-
-    entries: Iterable[Entry]
-    if path.is_dir():
+        split, files = listing.shards(config, names)
         entries = (
-            entry
-            for file in shards(_folder_listing(path, source))
-            for entry in _beside(read(path / file, file), (path / file).parent)
+            (origin, row, partial(locate, file))
+            for file in files
+            for origin, row in read(fetch(file), file)
         )
-    elif path.exists():
-        chooses = split.names not in (("train",), default_splits)
-        if held_out is None and (chooses or settings.dataset_config):
-            log.warning(
-                "%s is one file, with no splits or configurations to choose from.%s",
-                *(source, " The slice applies to it." if split.start or split.stop else ""),
-            )
-        entries = _beside(read(path, path.name), path.parent)
-    elif _HUB_ID.fullmatch(source) and suffix_of(source) not in SUFFIXES:
+        return RowSource(source, entries, split)
+
+    path = _path(source)
+    if path.is_dir():
+        folder = DatasetFolder(path)
+        return open_split(folder.listing(source), folder.fetch, folder.locate_image)
+    if path.exists():
+        locate = partial(DatasetFolder(path.parent).locate_image, path.name)
+        return RowSource(source, ((origin, row, locate) for origin, row in read(path, path.name)))
+    if _HUB_ID.fullmatch(source) and suffix_of(source) not in SUFFIXES:
         from pmetal.data.hub import HubDataset
 
         hub = HubDataset(source)
-        files = set(hub.listing.files)
+        return open_split(hub.listing, hub.fetch, hub.locate_image)
+    raise InputError(f"There is no file or folder {source}. {_advice(path)}")
 
-        def picture(shard: str, written: str) -> Path:
-            file = posixpath.normpath(posixpath.join(posixpath.dirname(shard), written))
-            if file not in files:
-                raise BadRow(f"the image {written!r:.100} is not a file of {source}")
-            return hub.fetch(file)
 
-        entries = (
-            (origin, row, partial(picture, file))
-            for file in shards(hub.listing)
-            for origin, row in read(hub.fetch(file), file)
+def _with_latex_restored(entries: Iterable[Entry]) -> Iterator[Entry]:
+    count, first = 0, ""
+    for origin, row, locate in entries:
+        restored = restore_latex_in(row)
+        if restored is not row:
+            count, first = count + 1, first or origin
+        yield origin, restored, locate
+    if count:
+        log.warning(
+            "Rows whose LaTeX was repaired: %d. A command such as \\frac had been saved with one "
+            "backslash, and read as a control character. The first is %s.",
+            *(count, first),
         )
-    else:
-        raise InputError(f"There is no file or folder {source}. {_advice(path)}")
-    return RowSource(source, split.keep(entries))
 
 
 def _path(source: str) -> Path:
@@ -108,33 +134,6 @@ def _path(source: str) -> Path:
     except OSError as error:
         raise InputError(f"Cannot read {source:.200}: {error.strerror}. Check the path.") from None
     return path
-
-
-def _beside(rows: Rows, folder: Path) -> Iterator[Entry]:
-    locate = folder.absolute().joinpath
-    return ((origin, row, locate) for origin, row in rows)
-
-
-def _folder_listing(folder: Path, name: str) -> Listing:
-    files = []
-    for parent, children, names in os.walk(folder):
-        children[:] = [child for child in children if not child.startswith(".")]
-        inside = Path(parent).relative_to(folder)
-        files += [(inside / file).as_posix() for file in names]
-    return Listing(name, files, _card_configs(folder / "README.md"))
-
-
-def _card_configs(readme: Path) -> list[dict[str, Any]]:
-    """A folder cloned from the Hub declares its splits in its README."""
-    if not readme.is_file() or not readme.read_bytes().startswith(b"---"):
-        return []
-    from huggingface_hub import metadata_load
-
-    try:
-        configs = (metadata_load(readme) or {}).get("configs")
-    except Exception:  # its own, and those of its YAML library
-        raise InputError(f"The header of {readme} is not valid YAML. Mend it.") from None
-    return [c for c in configs if isinstance(c, dict)] if isinstance(configs, list) else []
 
 
 def _advice(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""The real Hub client, against a local server that follows the Hub's documented API."""
+"""Runs the real Hub client against a local server that follows the Hub's documented API."""
 
 import hashlib
 import io
@@ -37,13 +37,21 @@ REPOS = {
             "hard/train-00000-of-00001.parquet": shard("h"),
         },
     ),
-    "org/pictures": (
+    "org/images": (
         None,
         {
             "data/train.jsonl": b'{"problem": "Q", "image": "../a.png"}\n'
             b'{"problem": "Q", "image": "../b.png"}',
-            "a.png": b"picture a",
-            "b.png": b"picture b",
+            "a.png": b"image a",
+            "b.png": b"image b",
+        },
+    ),
+    "org/rooted": (
+        None,
+        {
+            "data/train.jsonl": b'{"problem": "Q", "image": "images/a.png"}\n'
+            b'{"problem": "Q", "image": "../../images/a.png"}',
+            "images/a.png": b"image a",
         },
     ),
     "org/gated": (None, {"train.jsonl": b""}),
@@ -126,10 +134,22 @@ def test_held_out_rows_come_from_the_test_split(hub, load, source, kept):
     assert prompts(load("org/maths", held_out=source, dataset_config="easy")) == kept
 
 
-def test_only_the_pictures_of_the_rows_kept_are_downloaded(hub, load):
-    [problem] = load("org/pictures", split="train[1:]").problems
-    assert problem.images[0].read_bytes() == b"picture b"
+def test_only_the_images_of_the_rows_kept_are_downloaded(hub, load):
+    [problem] = load("org/images", split="train[1:]").problems
+    assert problem.images[0].read_bytes() == b"image b"
     assert hub.downloads == ["data/train.jsonl", "b.png"]
+
+
+def test_an_image_path_may_start_at_the_repositorys_root_but_not_leave_it(hub, load):
+    dataset = load("org/rooted", skip_bad_rows=True)
+    assert [problem.images[0].read_bytes() for problem in dataset.problems] == [b"image a"]
+    assert (dataset.skipped, dataset.split) == (1, "train")
+
+
+def test_a_snapshot_in_the_hubs_cache_loads_as_a_folder(hub, load):
+    image = load("org/images").problems[0].images[0]
+    assert image.is_symlink()
+    assert load(image.parent).problems[0].images[0].read_bytes() == b"image a"
 
 
 def test_a_cached_dataset_loads_when_the_hub_is_down(hub, load):
@@ -137,12 +157,12 @@ def test_a_cached_dataset_loads_when_the_hub_is_down(hub, load):
     hub.down = True
     assert load("org/maths", dataset_config="easy") == online
     with pytest.raises(InputError, match="the Hub cannot be reached"):
-        load("org/pictures")
+        load("org/images")
 
 
 @pytest.mark.parametrize(
     ("repo", "message"), [("org/gated", "is gated"), ("org/absent", "no dataset on the Hub")]
 )
-def test_each_refusal_has_its_own_message(hub, load, repo, message):
+def test_each_access_error_has_its_own_message(hub, load, repo, message):
     with pytest.raises(InputError, match=message):
         load(repo)

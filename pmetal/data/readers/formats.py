@@ -1,7 +1,8 @@
-"""One file's rows, by the reader that its content calls for."""
+"""Detects a file's format from its content, and reads its rows with the matching reader."""
 
 import re
 from pathlib import Path
+from typing import Any
 
 from pmetal.data.readers import json_rows
 from pmetal.data.readers.table_rows import read_table
@@ -18,7 +19,7 @@ from pmetal.data.rows import (
 )
 from pmetal.errors import InputError
 
-SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")  # the preferred first
+SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")  # in order of preference
 
 _BINARY = re.compile(r"[\x01-\x07\x0e-\x19]")
 _SPREAD_OVER_LINES = re.compile(r"\[\s*[{\]]|\{[ \t]*\n")
@@ -26,10 +27,12 @@ _NEXT_LINE_IS_A_ROW = re.compile(r".*\}[ \t,]*\n\s*\{|.*\n+\{")
 
 
 def suffix_of(name: str) -> str:
+    """Returns the suffix in lower case, ignoring a final `.gz`."""
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
 def read_file(path: Path, name: str, flags: ColumnFlags, encoding: str) -> Rows:
+    """Yields the rows of one file. Messages call the file `name`."""
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"{name} is a pipe or a device. Save its rows to a file first.")
@@ -78,14 +81,22 @@ def _read_parquet(path: Path, name: str) -> Rows:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             if sum(group.total_byte_size for group in groups) > MAX_UNPACKED_BYTES:
                 raise too_large
-            # Small batches, since a value that the file stores once may fill every row.
+            # Batches are small because a large value that is stored once may repeat in every row.
             for batch in file.iter_batches(batch_size=64):
                 size = batch.nbytes
                 if (unpacked := unpacked + size) > MAX_UNPACKED_BYTES:
                     raise too_large
-                for index, row in enumerate(batch.to_pylist()):
+                for index, row in enumerate(_widen_floats(batch).to_pylist()):
                     number += 1
                     fits = size <= MAX_ROW_BYTES or batch.slice(index, 1).nbytes <= MAX_ROW_BYTES
                     yield f"{name} row {number}", checked(row if fits else BadRow(TOO_LARGE))
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{name} is a damaged Parquet file ({error}). Copy it again.") from None
+
+
+def _widen_floats(batch: Any) -> Any:
+    """Converts float32 columns through text, so that 0.1 does not become 0.10000000149."""
+    for index, field in enumerate(batch.schema):
+        if field.type == "float32":
+            batch = batch.set_column(index, field.name, batch[index].cast("string").cast("float64"))
+    return batch

@@ -1,4 +1,4 @@
-"""Rows from JSON: one a line, in an array, or under one key of an object."""
+"""Reads rows from JSON Lines, from a JSON array, or from an object that wraps the rows."""
 
 import json
 import re
@@ -16,7 +16,7 @@ _STRING_OR_EXTRA = re.compile(
 
 
 def _number(text: str) -> float | str:
-    """A number stays text where a float would lose some of its digits."""
+    """Parses a decimal number, but keeps it as text if a float would lose digits."""
     value = float(text)
     return value if repr(value) == text or Decimal(repr(value)) == Decimal(text) else text
 
@@ -34,11 +34,12 @@ _DECODER = json.JSONDecoder(parse_float=_number, object_pairs_hook=_object, stri
 
 
 def without_extras(text: str) -> str:
-    """Blanks comments, Markdown fences and trailing commas; the rest stays in its place."""
+    """Replaces comments, Markdown fences and trailing commas with spaces, keeping positions."""
     return _STRING_OR_EXTRA.sub(lambda match: match[1] or " " * len(match[0]), text)
 
 
 def read_lines(lines: Iterable[str], name: str) -> Rows:
+    """Reads JSON Lines. A line that is not valid JSON is one bad row."""
     for number, line in enumerate(lines, 1):
         row = _line(line)
         if isinstance(row, BadRow):
@@ -55,11 +56,12 @@ def _line(line: str) -> Row | BadRow | None:
     except BadRow as fault:
         return fault
     if end < len(line):
-        return BadRow(f"text follows the row at column {end + 1}; give one row a line")
+        return BadRow(f"text follows the row at column {end + 1}; put each row on its own line")
     return checked(value)
 
 
 def read_document(text: str, name: str) -> Rows:
+    """Reads JSON whose rows may span several lines. A syntax error stops the whole file."""
     text = without_extras(text)
     start = _skip(text, 0)
     if text.startswith("{", start):
@@ -80,7 +82,7 @@ def read_document(text: str, name: str) -> Rows:
 
 
 def _values(text: str, at: int, name: str, inside_array: bool) -> Iterator[tuple[int, Any, int]]:
-    """Each value with its first line and its end. Past a syntax error no row can be found."""
+    """Yields each value with the number of its first line and the offset of its end."""
     line, counted = 1, 0
     at += inside_array
     while (at := _skip(text, at)) < len(text):
@@ -93,7 +95,7 @@ def _values(text: str, at: int, name: str, inside_array: bool) -> Iterator[tuple
             value, at = _decode(text, at)
         except BadRow as fault:
             where = getattr(fault.__context__, "lineno", line)
-            raise InputError(f"{name} line {where}: {fault}. Mend that place.") from None
+            raise InputError(f"{name} line {where}: {fault}. Fix that line.") from None
         yield line, value, at
     if inside_array:
         raise InputError(f"{name} ends before its closing ]. Is the file cut short?")
@@ -119,7 +121,7 @@ def _decode(text: str, at: int) -> tuple[Any, int]:
 
 
 def _unwrap(document: Row, name: str) -> list[Any] | None:
-    """The rows of {"data": [...]}, or of a table stored by column. None if it is itself a row."""
+    """Returns the rows under one key, by id or by column, or None if the object is one row."""
     lists = [key for key, value in document.items() if _holds_rows(value)]
     if len(lists) > 1:
         raise InputError(f"{name} has rows under each of {lists!r:.200}. Give each its own file.")
@@ -133,7 +135,7 @@ def _unwrap(document: Row, name: str) -> list[Any] | None:
             return columns  # rows by id
         return [{key: column[index] for key, column in document.items()} for index in columns[0]]
     if all(isinstance(c, list) and len(c) == len(columns[0]) for c in columns) and not any(
-        map(_holds_turns, columns)
+        map(_holds_messages, columns)
     ):
         return [dict(zip(document, cells, strict=True)) for cells in zip(*columns, strict=True)]
     return None
@@ -141,8 +143,8 @@ def _unwrap(document: Row, name: str) -> list[Any] | None:
 
 def _holds_rows(value: Any) -> bool:
     is_objects = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-    return is_objects and not _holds_turns(value)
+    return is_objects and not _holds_messages(value)
 
 
-def _holds_turns(value: list[Any]) -> bool:
+def _holds_messages(value: list[Any]) -> bool:
     return bool(value) and isinstance(value[0], dict) and not {"role", "from"}.isdisjoint(value[0])

@@ -1,4 +1,4 @@
-"""Opens a text file, which may be gzipped."""
+"""Opens and decodes a text file, which may be gzipped."""
 
 import contextlib
 import gzip
@@ -24,17 +24,17 @@ _EXAMPLES = "Examples are windows-1252, windows-1250, macintosh, shift_jis and u
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x28\xb5\x2f\xfd": "packed with zstd",
-    b"\xfd7zXZ": "packed with xz",
-    b"BZh9": "packed with bzip2",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh9": "compressed with bzip2",
     b"\xff\xff\xff\xff": "an Arrow file",
-    b"version https://git-lfs": "a Git LFS pointer, which `git lfs pull` would fill",
+    b"version https://git-lfs": "a Git LFS pointer, whose content `git lfs pull` downloads",
 }
 
 
 @contextlib.contextmanager
 def open_text(path: Path, name: str, encoding: str) -> Iterator[TextIO]:
-    """A byte-order mark decides the encoding, and otherwise `encoding` does. Lines end in \\n."""
+    """Opens a file in the encoding of its byte-order mark, or else in `encoding`."""
     if not webencodings.lookup(encoding):
         raise InputError(f"--encoding {encoding} is unknown. {_EXAMPLES}")
     with path.open("rb") as file:
@@ -54,7 +54,8 @@ def open_text(path: Path, name: str, encoding: str) -> Iterator[TextIO]:
         except UnicodeDecodeError as error:  # its position is within the last block that was read
             end = file.tell() - len(error.object) + error.start
             file.seek(0)
-            line = codec.decode(file.read(end), "replace")[0].count("\n") + 1
+            before = codec.decode(file.read(end), "replace")[0].replace("\r\n", "\n")
+            line = before.count("\n") + before.count("\r") + 1
             raise InputError(
                 f"{name} line {line} is not valid {codec.name}. Save the file as UTF-8, or name "
                 f"its encoding with --encoding. {_EXAMPLES}"
@@ -62,15 +63,16 @@ def open_text(path: Path, name: str, encoding: str) -> Iterator[TextIO]:
 
 
 def bounded_lines(file: TextIO, name: str) -> Iterator[str]:
+    """Yields the file's lines, and refuses one that is over the size limit for a row."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), ""), 1):
         if len(line) > MAX_ROW_BYTES:
             raise InputError(f"{name} line {number}: {TOO_LARGE}. Shorten or remove it.")
-        # Files that were joined have marks inside, and DOS programs end theirs with Ctrl-Z.
+        # Concatenated files have byte-order marks inside, and DOS files end with Ctrl-Z.
         yield line.lstrip("\ufeff\x1a")
 
 
 def _check_gzip(path: Path, name: str) -> None:
-    """Unpacks once and keeps nothing, which is far quicker than finding out while parsing."""
+    """Refuses a damaged or oversized gzip file. Doing so before parsing is much faster."""
     limit = min(MAX_UNPACKED_BYTES, max(SMALL_GZIP_BYTES, MAX_GZIP_RATIO * path.stat().st_size))
     try:
         with gzip.open(path) as file:

@@ -1,4 +1,4 @@
-"""What each family makes of a picture: its tokens, from its size alone, and then its features."""
+"""Image processors, which give each model family's placeholder tokens and features for an image."""
 
 import math
 from abc import ABC, abstractmethod
@@ -10,7 +10,7 @@ import mlx.nn as nn
 import numpy as np
 from PIL import Image
 
-from pmetal.data.images import Size, bounded, read_image, read_size
+from pmetal.data.images import Size, bounded, read_resized, read_size
 from pmetal.errors import InputError
 from pmetal.models import hub
 from pmetal.models.families import family_of
@@ -20,7 +20,9 @@ Config = dict[str, Any]
 
 
 class Processor(ABC):
-    placeholder: str  # the token whose embedding a feature replaces
+    """Prepares images for one model family. The tokens depend only on an image's size."""
+
+    placeholder: str  # the token whose embedding is replaced by an image feature
     mark: str  # what the family's chat template writes for an image
 
     def __init__(self, config: Config, options: Config, max_size: int) -> None:
@@ -30,18 +32,24 @@ class Processor(ABC):
         self._grids: dict[ImageSource, Size] = {}
 
     def grid(self, source: ImageSource) -> Size:
-        """Columns and rows. Kept, so that a prompt and its features agree if the file changes."""
+        """Returns the columns and rows of cells or tiles that the image is divided into.
+
+        The result is cached, so that a prompt and its features agree even if the file changes.
+        """
         if source not in self._grids:
             self._grids[source] = self._grid(read_size(source))
         return self._grids[source]
 
     @abstractmethod
     def expansion(self, source: ImageSource) -> str:
-        """What takes the place of the template's one placeholder."""
+        """Returns the text that replaces the chat template's single placeholder for this image."""
 
     @abstractmethod
     def encode(self, model: nn.Module, source: ImageSource) -> mx.array:
-        """[levels, placeholders, hidden]. Level 0 is the embedding; n is added after block n."""
+        """Runs the vision tower, and returns features of shape [levels, placeholders, hidden].
+
+        Level 0 replaces the placeholders' embeddings. Level n is added to the output of block n.
+        """
 
     @abstractmethod
     def _grid(self, size: Size) -> Size: ...
@@ -51,7 +59,7 @@ class Processor(ABC):
 
 
 class QwenProcessor(Processor):
-    """A token for each cell of a grid, which is 2 x 2 patches."""
+    """Qwen-VL's processor, which gives one token to each cell of 2 x 2 patches."""
 
     placeholder = "<|image_pad|>"
     mark = f"<|vision_start|>{placeholder}<|vision_end|>"
@@ -61,8 +69,8 @@ class QwenProcessor(Processor):
         self._patch, self._merge = options["patch_size"], options["merge_size"]
         self._frames, self._cell = options["temporal_patch_size"], self._patch * self._merge
         size = options.get("size") or {}
-        self._least = options.get("min_pixels") or size.get("shortest_edge") or 56 * 56
-        self._most = options.get("max_pixels") or size.get("longest_edge") or math.inf
+        self._min_pixels = options.get("min_pixels") or size.get("shortest_edge") or 56 * 56
+        self._max_pixels = options.get("max_pixels") or size.get("longest_edge") or math.inf
 
     def expansion(self, source: ImageSource) -> str:
         return self.placeholder * math.prod(self.grid(source))
@@ -70,8 +78,8 @@ class QwenProcessor(Processor):
     def encode(self, model: nn.Module, source: ImageSource) -> mx.array:
         (columns, rows), patch, merge = self.grid(source), self._patch, self._merge
         size = columns * self._cell, rows * self._cell
-        pixels = self._normalised(read_image(source).resize(size, Image.Resampling.BICUBIC))
-        # To [cell row, cell column, patch row, patch column, colour, frame, y, x].
+        pixels = self._normalised(read_resized(source, size, Image.Resampling.BICUBIC))
+        # Reorder to [cell row, cell column, patch row, patch column, colour, frame, y, x].
         pixels = pixels.reshape(rows, merge, patch, columns, merge, patch, 3, 1)
         pixels = pixels.transpose(0, 3, 1, 4, 6, 7, 2, 5).repeat(self._frames, axis=5)
         patches = mx.array(pixels.reshape(rows * columns * merge**2, -1))
@@ -82,13 +90,15 @@ class QwenProcessor(Processor):
         return mx.stack([features, *deeper])
 
     def _grid(self, size: Size) -> Size:
-        """The grid that the model's own processor takes, unless that is over the bound."""
+        """Returns the grid that transformers would choose, scaled down to --max-image-size."""
         cell, longest = self._cell, max(1, self._max_size // self._cell)
         cells = [round(side / cell) for side in size]
         area = math.prod(cells) * cell**2
-        if not self._least <= area <= self._most:
+        if not self._min_pixels <= area <= self._max_pixels:
             target, whole = (
-                (self._most, math.floor) if area > self._most else (self._least, math.ceil)
+                (self._max_pixels, math.floor)
+                if area > self._max_pixels
+                else (self._min_pixels, math.ceil)
             )
             cells = [whole(side * math.sqrt(target / math.prod(size)) / cell) for side in size]
         if max(cells) > longest:
@@ -97,7 +107,10 @@ class QwenProcessor(Processor):
 
 
 class IdeficsProcessor(Processor):
-    """The whole picture as one square tile, after a grid of tiles if it is larger than one."""
+    """The processor of Idefics3 and SmolVLM, which resizes the whole image to one square tile.
+
+    An image that is larger than a tile is also cut into a grid of tiles, which come first.
+    """
 
     placeholder = mark = "<image>"
     _EDGE = "<fake_token_around_image>"
@@ -108,21 +121,20 @@ class IdeficsProcessor(Processor):
         largest = options["size"]["longest_edge"] if splits else self._tile
         super().__init__(config, options, min(max_size, largest))
         patches = self._tile // config["vision_config"]["patch_size"]
-        self._run = self.placeholder * (patches // config.get("scale_factor", 2)) ** 2
+        self._tile_tokens = self.placeholder * (patches // config.get("scale_factor", 2)) ** 2
 
     def expansion(self, source: ImageSource) -> str:
         (columns, rows), edge = self.grid(source), self._EDGE
         lines = [
-            "".join(f"{edge}<row_{y + 1}_col_{x + 1}>{self._run}" for x in range(columns))
+            "".join(f"{edge}<row_{y + 1}_col_{x + 1}>{self._tile_tokens}" for x in range(columns))
             for y in range(rows)
         ]
         tiles = "\n".join(lines) + "\n\n" if columns * rows > 1 else ""
-        return f"{tiles}{edge}<global-img>{self._run}{edge}"
+        return f"{tiles}{edge}<global-img>{self._tile_tokens}{edge}"
 
     def encode(self, model: nn.Module, source: ImageSource) -> mx.array:
         (columns, rows), side, lanczos = self.grid(source), self._tile, Image.Resampling.LANCZOS
-        image = read_image(source)
-        image = image.resize(bounded(image.size, self._max_size), lanczos)
+        image = read_resized(source, bounded(read_size(source), self._max_size), lanczos)
         image = image.resize((columns * side, rows * side), lanczos)
         corners = [(x * side, y * side) for y in range(rows) for x in range(columns)]
         tiles = [image.crop((x, y, x + side, y + side)) for x, y in corners if len(corners) > 1]
@@ -131,7 +143,7 @@ class IdeficsProcessor(Processor):
         for tile in [*tiles, image.resize((side, side), lanczos)]:
             pixels = mx.array(self._normalised(tile)[None]).astype(dtype)
             features.append(model.connector(model.vision_model(pixels)[0]))
-            mx.eval(features)  # so that the tower's peak is one tile's
+            mx.eval(features)  # so that only one tile's activations are in memory
         return mx.concatenate(features, axis=1)
 
     def _grid(self, size: Size) -> Size:
@@ -146,7 +158,7 @@ _PROCESSORS: dict[str | None, type[QwenProcessor | IdeficsProcessor]] = {
 
 
 def load_processor(folder: Path, name: str, max_size: int) -> Processor:
-    """Refuses a model that is of no family that we know."""
+    """Returns the model's image processor, or refuses a model whose family has none."""
     config = hub.read_config(folder)
     family, known = config["model_type"], "Qwen2-VL, Qwen2.5-VL, Qwen3-VL, SmolVLM or Idefics3"
     if not config.get("vision_config") or family_of(config).image_processor is None:

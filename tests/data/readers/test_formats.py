@@ -118,13 +118,12 @@ GOOD = '{"problem": "a", "answer": 1}\n'
         ("a.jsonl", GOOD + GOOD.strip() + GOOD, "line 2: text follows the row"),
         ("a.jsonl", GOOD + '{"problem": "b", "answer": 1, "answer": 2}', "line 2: the key"),
         ("a.jsonl", GOOD + '{"Problem": "b", "PROBLEM": "c"}', "line 2: the columns"),
-        ("a.jsonl", GOOD + r'{"problem": "\frac{1}{2}?"}', r"line 2: \\frac was read as"),
         ("a.jsonl", GOOD + r'{"problem": "\ud83d"}', "line 2: .* not valid Unicode"),
         ("a.jsonl", GOOD + '{"problem": " ", "answer": 1}', "line 2: the prompt, 'problem', is"),
         ("a.jsonl", GOOD + '{"a": ' + "[" * 10**5, "line 2: the row is nested"),
         ("a.json", f"[\n{GOOD},\nnull]", r"row 2 \(line 4\): a row must be an object"),
         ("a.csv", 'problem,answer\n"a\nb",1\nc, d,2', "line 4: the header has 2 columns"),
-        ("a.csv", 'problem,answer\na,1\n"b,2\nc,3\n', "line 3: a quoted cell is not closed"),
+        ("a.csv", 'problem,answer\na,1\n"b,2\n', "line 3: a quoted cell is not closed"),
         ("a.csv", "problem,answer\na,1\nTotal: 1 row", "line 3: the header has 2 columns"),
         ("a.csv", "problem,answer\na,1\nb,1.23457E+15", "line 3: a spreadsheet has rounded"),
         ("a.csv", "problem;answer\na;1\nb;1,234", "line 3: .* could be 1.234 or 1234"),
@@ -173,17 +172,41 @@ def test_a_file_with_no_byte_order_mark_needs_its_encoding_named(load, save, enc
     assert pairs(load(path, encoding=encoding)) == PAIRS
 
 
-def test_a_byte_order_mark_outranks_the_flag(load, save):
+def test_a_byte_order_mark_overrides_the_flag(load, save):
     assert pairs(load(save("a.csv", CSV.encode("utf-8-sig")), encoding="cp1250")) == PAIRS
     with pytest.raises(InputError, match="--encoding utf-9 is unknown"):
         load(save("a.csv", CSV), encoding="utf-9")
 
 
+def test_a_central_european_table_is_read_in_the_encoding_that_is_named(load, save):
+    path = save("a.csv", "problem,solution\rIle to dwa plus trzy?,pięć".encode("cp1250"))
+    with pytest.raises(InputError, match=r"line 2 is not valid utf-8.*--encoding"):
+        load(path)
+    assert pairs(load(path, encoding="cp1250")) == [("Ile to dwa plus trzy?", "pięć")]
+
+
+def test_a_float32_answer_keeps_its_short_spelling(load, save, tmp_path):
+    columns = {"problem": ["?"], "answer": pyarrow.array([0.1], "float32")}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
+    assert pairs(load(tmp_path / "a.parquet")) == [("?", "0.1")]
+
+
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_a_byte_that_does_not_decode_is_named_by_its_line_however_far_in(load, save, pack):
-    rows = '{"problem": "é"}\n'.encode() * 70_000 + b'{"problem": "\xff"}\n{"problem": "a"}'
-    with pytest.raises(InputError, match="line 70001 is not valid utf-8"):
-        load(save("a.jsonl", pack(rows)), split="train[-1:]")
+@pytest.mark.parametrize(
+    ("name", "start", "row", "end"),
+    [
+        ("a.jsonl", "", '{"problem": "%s"}\n', ""),
+        ("a.json", "[", '{"problem": "%s"},\n', "]"),
+        ("a.csv", "", "problem,%s\n", ""),
+    ],
+)
+def test_a_byte_that_does_not_decode_is_named_by_its_line_however_far_in(
+    load, save, pack, name, start, row, end
+):
+    good = (row % ("é" * 2000)).encode()
+    rows = start.encode() + good * 700 + row.encode() % b"\xff" + good + end.encode()
+    with pytest.raises(InputError, match=r"line 701 is not valid utf-8.*--encoding"):
+        load(save(name, pack(rows)), split="train[-1:]", skip_bad_rows=True)
 
 
 def test_nesting_is_allowed_up_to_the_limit(load, save):

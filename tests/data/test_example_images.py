@@ -10,7 +10,7 @@ FOLDER = Path(__file__).parents[2] / "datasets"
 NAMES = ("vlm_reasoning.jsonl", "vlm_reasoning_test.jsonl")
 
 
-def test_the_committed_pictures_are_the_generators_and_each_is_its_own(load, tmp_path):
+def test_the_committed_images_match_the_generator_and_are_all_different(load, tmp_path):
     runpy.run_path(str(FOLDER / "generate_pictures.py"))["write"](tmp_path)
     assert all((tmp_path / name).read_bytes() == (FOLDER / name).read_bytes() for name in NAMES)
     ours, theirs = (
@@ -21,7 +21,7 @@ def test_the_committed_pictures_are_the_generators_and_each_is_its_own(load, tmp
     assert len(set(ours)) == 72
 
 
-def test_the_answer_is_the_third_bars_colour_and_all_are_as_common(load):
+def test_the_answer_is_the_third_bars_colour_and_all_colours_are_equally_common(load):
     colours = runpy.run_path(str(FOLDER / "generate_pictures.py"))["COLOURS"]
     for name in NAMES:
         problems = load(FOLDER / name).problems
