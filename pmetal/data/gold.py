@@ -1,19 +1,21 @@
-"""Finds the gold answer in a worked solution, and the working that leads to it."""
+"""Splits a dataset's worked solution into its reasoning and its gold answer."""
 
+import itertools
 import re
 
+from pmetal.data.marks import distinct_texts, final_boxes
 from pmetal.data.rows import BadRow
 
 _CALCULATOR = re.compile(r"<<[^<>\n]*>>")
 _THINKING_END = re.compile(r"</think(?:ing)?>")
 _THINKING_START = re.compile(r"^\s*<think(?:ing)?>")
 _ANSWER_LINE = re.compile(r"\n(?:A|Answer):(.+)|^Answer:(.+)")
-_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| ([^\s$]+))")
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")
 
 
 def split_working(text: str) -> tuple[str | None, str]:
-    """(thinking, reply), from a thinking block or from GSM8K's working above `#### 72`."""
+    """Returns (thinking, reply). The thinking is a `<think>` block, or the text above `#### 72`."""
     if "</think" in text and (end := _THINKING_END.search(text)):
         thinking = _THINKING_START.sub("", text[: end.start()])
         return thinking.strip() or None, text[end.end() :].strip()
@@ -24,24 +26,23 @@ def split_working(text: str) -> tuple[str | None, str]:
 
 
 def final_answer(reply: str) -> str:
-    """What the reply marks as its answer; with no mark, all of it."""
+    """Returns the answer that the reply marks, or the whole reply if it marks none.
+
+    Boxes that belong to one answer, such as the two roots of an equation, are joined by commas.
+    """
     if "<answer>" in reply:
         reply = reply.rpartition("<answer>")[2].partition("</answer>")[0].strip()
-    if "\\" in reply and (box := _last_box(reply)):
-        return box
+    openings = list(_BOX.finditer(reply))
+    if openings and not _is_closed(reply, openings[-1].end()):
+        raise BadRow("the answer's last \\boxed{ is never closed")
+    if "\\" in reply and (boxes := final_boxes(reply)):
+        return ", ".join(distinct_texts(boxes))
     if ":" in reply and (line := _ANSWER_LINE.match(reply, max(reply.rfind("\n"), 0))):
         return (line[1] or line[2]).strip()
     return reply
 
 
-def _last_box(text: str) -> str | None:
-    if not (boxes := list(_BOX.finditer(text))):
-        return None
-    box, depth = boxes[-1], 1
-    if box[1]:
-        return box[1]
-    for brace in _BRACE.finditer(text, box.end()):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return text[box.end() : brace.start()].strip()
-    raise BadRow("the answer's last \\boxed{ is never closed")
+def _is_closed(text: str, start: int) -> bool:
+    """Whether the brace that opens just before `start` has a closing brace."""
+    steps = ({"{": 1, "}": -1}.get(brace[0], 0) for brace in _BRACE.finditer(text, start))
+    return -1 in itertools.accumulate(steps)

@@ -1,23 +1,25 @@
-"""The built-in rewards that read one completion, and need no gold answer."""
+"""The built-in rewards that need no gold answer: format, repetition, overlong and task."""
 
 import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from pmetal.data.marks import final_marks
 from pmetal.records import Completion, Group, Prompt
-from pmetal.rewards.math.extraction import marked_answer
 from pmetal.rewards.reward import Progress, Reward, Verdict
 from pmetal.rewards.thinking import split_thinking
 
-# A long run with no space is cut into pieces, so that loops show in any script.
+# Text without spaces is also cut into pieces, so that repetition is detected in any script.
 _PIECE = re.compile(r"[A-Za-z]{1,16}|\d{1,4}|\S")
-_WINDOW = 12
-_ORDINARY_REPEATS = 0.2  # honest working restates equations and the question
+_WINDOW = 12  # the length of the n-grams that are compared, in pieces
+_ORDINARY_REPEATS = 0.2  # this share is free, since good solutions restate equations
 
 
 @dataclass(frozen=True, slots=True)
 class Rule(Reward):
+    """A reward that applies a plain function to each completion."""
+
     judge: Callable[[Completion, Prompt], float]
 
     async def score(self, group: Group, progress: Progress) -> Sequence[Verdict]:
@@ -25,17 +27,21 @@ class Rule(Reward):
 
 
 def form(completion: Completion, prompt: Prompt) -> float:
-    """1 for one thinking block and then a marked answer, in four equal parts."""
+    """The `format` reward, which is 1 for one thinking block followed by a marked answer.
+
+    A quarter each is given for a non-empty block, for closing it, for its being the only block
+    with nothing before it, and for the marked answer.
+    """
     parts = split_thinking(completion.text, prompt.opens_thinking)
     thinks = parts.opened > 0 and bool(parts.thought.strip())
     closes = thinks and parts.reply is not None
     once = closes and parts.opened == parts.closed == 1 and not parts.before.strip()
-    answers = marked_answer(parts.reply or "", completion.truncated) is not None
+    answers = bool(final_marks(parts.reply or "", completion.truncated))
     return (thinks + closes + once + answers) / 4
 
 
 def repetition(completion: Completion, prompt: Prompt) -> float:
-    """From 0 for ordinary text down to -1, by the share of phrases that were said before."""
+    """The `repetition` reward, which falls from 0 to -1 as the share of repeated n-grams grows."""
     pieces = _PIECE.findall(completion.text)
     phrases = [tuple(pieces[at : at + _WINDOW]) for at in range(len(pieces) - _WINDOW + 1)]
     repeated = 1 - len(set(phrases)) / len(phrases) if phrases else 0.0
@@ -54,7 +60,7 @@ def overlong(limit: int, fraction: float) -> Rule:
 
 
 class TaskReward(Reward):
-    """What a task app gave the episode."""
+    """Passes on the reward that the task app gave to each episode."""
 
     async def score(self, group: Group, progress: Progress) -> Sequence[Verdict]:
         return [self._verdict(completion) for completion in group.completions]

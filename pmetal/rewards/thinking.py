@@ -1,4 +1,4 @@
-"""Tells a completion's thinking from its reply."""
+"""Splits a completion into its `<think>` block and the reply that follows."""
 
 import re
 from dataclasses import dataclass
@@ -8,15 +8,17 @@ _TAG = re.compile(r"<(/?)think(?:ing)?>")
 
 @dataclass(frozen=True, slots=True)
 class Parts:
-    before: str = ""
-    thought: str = ""
-    reply: str | None = None  # what follows the last block; None while a block is still open
-    opened: int = 0
-    closed: int = 0
+    """A completion, split at its thinking tags."""
+
+    before: str = ""  # the text before the first block
+    thought: str = ""  # the content of the first block
+    reply: str | None = None  # the text after the last block; None if that block is not closed
+    opened: int = 0  # the number of opening tags, including one in the prompt
+    closed: int = 0  # the number of closing tags
 
 
 def split_thinking(text: str, opens_thinking: bool = False) -> Parts:
-    """With `opens_thinking` the text begins inside a block, which the template opened."""
+    """Splits the text. Pass `opens_thinking` if the chat template already opened a block."""
     tags = list(_TAG.finditer(text))
     opening = [tag for tag in tags if not tag[1]]
     closing = [tag for tag in tags if tag[1]]

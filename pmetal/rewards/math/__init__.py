@@ -1,1 +1,1 @@
-"""The `accuracy` reward: finds a completion's final answer and compares it with the gold one."""
+"""The `accuracy` reward, which compares a completion's final answer with the gold answer."""

@@ -1,96 +1,79 @@
-"""Finds the answer in a reply. Every pattern here takes time in proportion to the text."""
+"""Extracts the final answer from a reply, in time linear in the text."""
 
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
 
-from pmetal.rewards.math.notation import squeeze, tidy
+from pmetal.data.marks import SENTENCE_END, TextSpan, distinct_texts, final_marks
+from pmetal.rewards.math.context import alternatives, is_denied
+from pmetal.rewards.math.expressions import expressions
 
-_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.S | re.I)
-_BRACE = re.compile(r"(\\(?:boxed|fbox) ?\{)|\\.|[{}]", re.S)
-_BARE_BOX = re.compile(r"\\boxed +([^\s{$][^\s$]*)")
-_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*([^\n]*)")
-_LABEL = re.compile(
-    r"^[ \t>*_#]{0,12}(?:(?i:(?:final )?answer)[*_]{0,2} ?(?::|$)|A[*_]{0,2}:)[*_]{0,2}\s{0,8}"
-    r"((?s:\\\[.{0,500}?\\\]|\$\$.{0,500}?\$\$)[^\n]*|[^\n]*)",
-    re.M,
-)
-_HEADING = re.compile(r"[*_]*(?:\d+[.)] +)?[*_]*[A-Za-z]{2}")
-_FIRST_SENTENCE = re.compile(r"(?<=[\d)}$*%])\. (?=[A-Z])(?!Or\b|Maybe|Perhaps)")
-_GLUE = r"[ ,;$/*}]|\\[()\[\]]|\\q?quad|\\text\{|[a-z] ?="
-_JOINER = re.compile(
-    rf"(?>(?:{_GLUE})*)(?:[.\s]*+(?:or|and|maybe|perhaps)(?>(?:\s|{_GLUE})*))*", re.I
-)
-
-_SENTENCE_END = re.compile(r"(?<=[.?!])\s+|\n")
 _WORD = re.compile(r"\w+|[-+*/×÷=^]")
-_DISPLAY = r"\$\$[^$]{1,500}\$\$|\\\[.{1,500}?\\\]|\\\(.{1,500}?\\\)"
-_INLINE = r"(?<!\\)\$(?![\d,.]+ [A-Za-z]{2})(?:[^$\n\\]|\\.){1,300}(?<! )\$(?!\d)"  # not two prices
-_NUMBER = r"(?:\d{1,3}(?:,\d{3}(?!\d))+|\d+)(?:\.\d+)?(?:e[-+]?\d+)?|\.\d+"
-_ARGUMENT = r"\{(?:[^{}]|\{[^{}]{0,80}\}){0,80}\}"
-_ATOM = (
-    rf"(?:\d+ )?\d+/\d+(?![\d.,]\d)|\\?[$€£]?(?:{_NUMBER})|\\[a-z]+(?:{_ARGUMENT}){{1,2}}|\\pi\b"
-    rf"|[π√]|sqrt\([^()]{{1,40}}\)|[(\[](?=[^()\[\]]{{0,80}}\d)[-+*/^.,\d a-z\\]{{1,80}}[)\]]"
-    rf"|(?<![A-Za-z'’])[a-z](?![A-Za-z'’])"
+_LISTING = re.compile(
+    r",? (?:[a-z]+ )?\(?(?:and/)?or,? (?:[a-z]+,? ){0,2}(?:[a-z] ?= ?)?|,? and | to | through "
+    r"|[,;] ?| |\?\s(?:is it )?",
+    re.I,
 )
-_OPERATOR = r" ?(?:[-+*/×÷^:−](?<!:)|\\times|\\cdot) ?|:(?=\d)"
-_EXPRESSION = (
-    rf"(?:(?<![\w)])[-−])?(?<![\d.])(?:{_ATOM})"
-    rf"(?>(?:(?:{_OPERATOR})?(?:{_ATOM}|{_ARGUMENT})){{0,40}})"
-    r"(?: ?\\?%| percent| thousand| [mb]illion)?"
-)
-_MATHS = re.compile(rf"(?P<set_off>{_DISPLAY}|{_INLINE})|{_EXPRESSION}", re.S)
-_ASIDE = re.compile(r"[(\[].*[a-z]{2}.*[)\]]")
-_LISTING = re.compile(r",? (?:[a-z]+ )?or (?:maybe |perhaps |[a-z] ?= ?)?|,? and |[,;] ?| ", re.I)
+_LIST_ITEMS = re.compile(r"(?:^|\n)(?:[-*] )?[\d.]+\n(?:[-*] )?$")
 _CLAUSE = re.compile(r"(?:,|,? and) \S+ [a-z]{2}")
 _VERDICT = re.compile(r"\W{0,3}\b(?:(?i:yes|no|true|false)\b(?! [a-z])|[A-Z][.)])")
 _STATED = re.compile(r"\b(?:answer|option|choice) is:?\s*", re.I)
+_LETTER_BEFORE = re.compile(r"(\([A-Z]\)|\b[A-Z]\))[ $*]*$")
 
 
-class _TextSpan(NamedTuple):
-    start: int
-    end: int
-    text: str
+def final_answers(
+    reply: str, question: str = "", *, verbal: bool = False, truncated: bool = False
+) -> list[str]:
+    """Returns every value that the reply gives as its final answer.
+
+    There are several if the reply lists values or hedges, and none if it denies its answer. A
+    marked answer is preferred. Without one, the answer is the last expression or, with `verbal`,
+    the concluding words.
+    """
+    if final_marks(question):  # the question shows an example, which the reply may only be quoting
+        reply = reply.replace(question.strip(), "")
+    spans = final_marks(reply, truncated)
+    if not spans and not truncated:
+        reply = _without_question(reply, question)
+        spans = _conclusion(reply) if verbal else _last_expressions(reply)
+    if not spans or any(is_denied(reply, span, question) for span in (spans[0], spans[-1])):
+        return []
+    others = alternatives(reply, spans[0], spans[-1], verbal)
+    start = spans[0].start
+    if verbal and (letter := _LETTER_BEFORE.search(reply, max(0, start - 10), start)):
+        others.append(TextSpan(*letter.span(1), letter[1]))
+    return distinct_texts([*spans, *others])
 
 
-def marked_answer(reply: str, truncated: bool = False) -> str | None:
-    """The last marked answer. Marks side by side on a line are one answer that lists them all."""
-    enclosed = [*_tags(reply), *_boxes(reply)]
-    # A truncated last line may have lost digits.
-    lines = [line for line in _lines(reply) if not (truncated and line.end == len(reply))]
-    marks: list[_TextSpan] = []
-    for mark in sorted(enclosed + lines, key=lambda span: (span.start, -span.end)):
-        if not mark.text.strip():
-            continue
-        if marks and mark.start < marks[-1].end:  # the inner of two marks is the more exact
-            marks.pop()
-        marks.append(mark)
-    return _listed(_last_run(reply, marks, _JOINER))
-
-
-def last_expression(reply: str) -> str | None:
-    """The last number or expression, with those before it if it ends a list of candidates."""
-    run = _last_run(reply, _expressions(reply), _LISTING)
+def _last_expressions(reply: str) -> list[TextSpan]:
+    """Returns the last expression, with those before it if it ends a list of candidates."""
+    spans = expressions(reply)
+    first = len(spans) - 1
+    while first > 0 and _are_listed(reply, spans[first - 1], spans[first]):
+        first -= 1
+    run = spans[first:]
     is_clause = len(run) == 2 and _CLAUSE.match(reply, run[0].end)  # "by day 3, 18 are left"
-    return _listed(run[1:] if is_clause else run)
+    return run[1:] if is_clause else run
 
 
-def expressions(text: str) -> list[str]:
-    return [span.text for span in _expressions(text)]
+def _are_listed(reply: str, earlier: TextSpan, later: TextSpan) -> bool:
+    """Whether only a connective separates the two, or they are numbers on consecutive lines."""
+    if _LISTING.fullmatch(reply, earlier.end, later.start):
+        return True
+    return bool(_LIST_ITEMS.search(reply, max(0, earlier.start - 3), later.start))
 
 
-def stated_answer(reply: str) -> str | None:
-    """For an answer in words: what follows "the answer is", or else the concluding sentence."""
-    *before, rest = _STATED.split(reply.strip())
-    sentences = _SENTENCE_END.split(rest)
-    if not before and _VERDICT.search(sentences[-1]):
-        return sentences[-1]
-    return (sentences[0] if before or _VERDICT.match(rest) else sentences[-1]) or None
+def _conclusion(reply: str) -> list[TextSpan]:
+    """Returns the sentence after "the answer is", or an opening verdict, or the last sentence."""
+    *before, rest = _STATED.split(reply.rstrip())
+    sentences = SENTENCE_END.split(rest.lstrip())
+    opens = bool(before) or (_VERDICT.match(sentences[0]) and not _VERDICT.search(sentences[-1]))
+    text = sentences[0] if opens else sentences[-1]
+    start = len(reply.rstrip()) - len(rest.lstrip() if opens else text)
+    return [TextSpan(start, start + len(text.rstrip(".")), text)] if text else []
 
 
-def without_question(reply: str, question: str) -> str:
-    """The reply less its sentences that only repeat the question."""
-    asked = {_words(sentence) for sentence in _SENTENCE_END.split(question)}
+def _without_question(reply: str, question: str) -> str:
+    """Removes the sentences that only repeat the question."""
+    asked = {_words(sentence) for sentence in SENTENCE_END.split(question)}
     whole = _words(question)
 
     def repeats(sentence: str) -> bool:
@@ -98,61 +81,8 @@ def without_question(reply: str, question: str) -> str:
         length = words.count(" ") - 1
         return (length > 1 and words in asked) or (length > 3 and words in whole)
 
-    return "\n".join(s for s in _SENTENCE_END.split(reply) if not repeats(s))
+    return "\n".join(s for s in SENTENCE_END.split(reply) if not repeats(s))
 
 
 def _words(text: str) -> str:
     return f" {' '.join(_WORD.findall(text.lower()))} "
-
-
-def _last_run(reply: str, spans: list[_TextSpan], joiner: re.Pattern[str]) -> list[_TextSpan]:
-    first = len(spans) - 1
-    while first > 0 and joiner.fullmatch(reply, spans[first - 1].end, spans[first].start):
-        first -= 1
-    return spans[first:]
-
-
-def _listed(spans: list[_TextSpan]) -> str | None:
-    distinct = {squeeze(tidy(span.text)): span.text.strip() for span in spans}
-    return ", ".join(distinct.values()) or None
-
-
-def _expressions(text: str) -> list[_TextSpan]:
-    return [
-        _TextSpan(*found.span(), found[0])
-        for found in _MATHS.finditer(text)
-        if found["set_off"] or re.search(r"\d|\\pi|π", found[0])
-        for found in _inside_aside(found)
-    ]
-
-
-def _inside_aside(found: re.Match[str]) -> Iterator[re.Match[str]]:
-    """Brackets around words are no expression, but may hold one."""
-    if found["set_off"] or "\\" in found[0] or not _ASIDE.fullmatch(found[0]):
-        return iter([found])
-    inner = _MATHS.finditer(found.string, found.start() + 1, found.end() - 1)
-    return (match for match in inner if re.search(r"\d", match[0]))
-
-
-def _tags(reply: str) -> Iterator[_TextSpan]:
-    return (_TextSpan(*found.span(), found[1]) for found in _TAGGED.finditer(reply))
-
-
-def _boxes(reply: str) -> Iterator[_TextSpan]:
-    opened: list[re.Match[str]] = []
-    for token in _BRACE.finditer(reply):
-        if token[1] or token[0] == "{":
-            opened.append(token)
-        elif token[0] == "}" and opened and (start := opened.pop())[1]:
-            yield _TextSpan(start.start(), token.end(), reply[start.end() : token.start()])
-    yield from (_TextSpan(*found.span(), found[1]) for found in _BARE_BOX.finditer(reply))
-
-
-def _lines(reply: str) -> Iterator[_TextSpan]:
-    for found in _LABEL.finditer(reply):
-        yield _TextSpan(*found.span(), _FIRST_SENTENCE.split(found[1])[0])
-    end = len(reply.rstrip())
-    for found in _HASHES.finditer(reply):
-        is_heading = found.end() < end and _HEADING.match(found[1])  # Markdown's, with text below
-        if not is_heading and not _LABEL.match(found[0]):
-            yield _TextSpan(*found.span(), found[1])

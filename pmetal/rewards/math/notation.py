@@ -1,24 +1,34 @@
-"""Reads the ways in which an answer is written, without sympy."""
+"""Normalises the notation of answers and parses numbers with units, without SymPy."""
 
 import re
 from dataclasses import dataclass
+from decimal import Context
 from fractions import Fraction
 
-LONGEST = 500  # characters; a longer text is no short answer
+LONGEST = 500  # characters; longer answers are compared only as text
 
 _SYMBOLS = str.maketrans(
     {"−": "-", "–": "-", "×": r"\times ", "·": r"\cdot ", "÷": "/", "π": r"\pi ", "∞": r"\infty "}
     | {"²": "^2", "³": "^3", "½": " 1/2", "¼": " 1/4", "¾": " 3/4", "≤": r"\le ", "≥": r"\ge "}
-    | {"±": r"\pm ", "∪": r"\cup ", "~": " ", "`": ""}
+    | {"±": r"\pm ", "∪": r"\cup ", "~": " ", "`": "", "≠": r"\ne ", "≈": r"\approx "}
+    | {"⩽": r"\le ", "⩾": r"\ge ", "\u2009": " ", "\u202f": " ", "\xa0": " "}
+)
+_FONTS = (
+    r"text(?:bf|it|rm|sf|tt|sc|up|normal|color\{\w+\})?|math(?:rm|bf|it|sf|tt|normal)"
+    r"|[mh]box|boldsymbol|bm|pmb|emph|underline"
 )
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,)(?=\d{3}(?!\d))", ""),
+        (r"(?<=\d)(?:,\\!\s*|\{,\}|\\[,;: ])(?=\d{3}(?!\d))", ""),
         (r"(?<!\\)\\[,;:! ]|\\q?quad|\\displaystyle|\\(?:left|right)(?![a-z])\.?", " "),
         (r"(?<!\\)\\[()\[\]]|\\?[$€£¥]|(?<![\w)])\*\*|\*\*(?![\w(])", ""),
         (r"\\(?:text|mathrm)\{ ?m\}", " metres"),
-        (r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox)\s*\{([^{}]*)\}", r" \1"),
+        *[(rf"\\(?:{_FONTS})\s*\{{((?:[^{{}}]|\{{[^{{}}]*\}})*)\}}", r" \1")] * 2,  # they may nest
+        (r"\\(?:bf|rm|it|[lL]arge|textstyle)(?![a-z])|\\color\{\w+\}|\\(?=[_&#])", ""),
+        (r">=|\\geq(?:slant)?", r"\\ge "),
+        (r"<=|\\leq(?:slant)?", r"\\le "),
+        (r"(?<!\d)!=|=/=|/=|<>|\\neq|\\not ?=", r"\\ne "),  # 5!=120 is a factorial
         (r"\\[dt]frac", r"\\frac"),
         (r"\\frac\s*(?:\{(-?\d+)\}|(\d))\s*(?:\{(\d+)\}|(\d))", r"\\frac{\1\2}{\3\4}"),
         (r"(?:√|(?<!\\)\bsqrt|(?<=\d)sqrt)\s*(?:\(([^()]*)\)|(\d+))", r"\\sqrt{\1\2}"),
@@ -27,6 +37,8 @@ _REWRITES = [
         (r"\\%|\bper ?cent\b", "%"),
         (r"(?i)^\s*(?:the )?(?:final |correct )?answer(?: is:?|:)", ""),
         (r"\s+", " "),
+        (r"(?i)^ ?negative (?=\d)", "-"),
+        (r"\\(?:lor|vee)\b", " or "),
     ]
 ]
 _QUANTITY = re.compile(
@@ -36,6 +48,10 @@ _QUANTITY = re.compile(
     r"|(?P<decimal>(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)"
     r"(?:[eE](?P<e>[-+]?\d{1,3})| ?(?:\\times|\\cdot|\*|x) ?10\^\{?(?P<power>[-+]?\d{1,3})\}?)?"
     r")(?P<percent> ?%)?(?P<unit> ?[a-zA-Z][a-zA-Z /.'-]*(?:\^\{?[23]\}?)?)?"
+)
+_VARIABLE = re.compile(r"(?<![a-zA-Z\\])[a-zA-Z]{1,2}(?![a-zA-Z])")
+_NOT_VARIABLE = re.compile(
+    r"(?<=\d)(?: ?x ?(?=\d)| ?(?:[cmk]m|k?g|ft|in|lb|oz|ml|hr|of)\b| [mhs]\b)"
 )
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 _SPELLINGS = (
@@ -56,21 +72,27 @@ _COUNTING = (
 )
 _SMALL = _COUNTING.split()
 HEDGE = re.compile(
-    r"\b(?:or|not|nor|either|(?:more|less|greater|fewer) than|at (?:least|most))\b|n't", re.I
+    r"\b(?:or|not|nor|never|cannot|n?either|maybe|perhaps|possibly|except|unless|also"
+    r"|(?:more|less|greater|fewer|other) than|at (?:least|most))\b|n['’]t",
+    re.I,
 )
-_OPERATIONS = {"squared", "cubed", "factorial", "halves", "thirds", "quarters"}
+# Words after a number that change its value or reject it, and so cannot be part of its unit.
+_NOT_UNITS = {"squared", "cubed", "factorial", "half", "halves", "thirds", "quarters", "fifths"}
+_NOT_UNITS |= {"tenths", "hundredths", "plus", "minus", "zero", "wrong", "incorrect"}
 
 
 @dataclass(frozen=True, slots=True)
 class Quantity:
+    """A number as an answer writes it."""
+
     value: Fraction
     percent: bool = False
-    unit: str | None = None  # if it is a known one
-    places: int | None = None  # after the point, if it was written as a decimal
+    unit: str | None = None  # the unit's short name, if the unit is known
+    places: int | None = None  # the number of decimal places, if it may have been rounded
 
 
 def tidy(answer: str) -> str:
-    """Without the delimiters, spacing, fonts and currency signs that leave its meaning alone."""
+    """Removes delimiters, fonts and currency signs, and gives each symbol one spelling."""
     text = answer.translate(_SYMBOLS)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
@@ -78,7 +100,7 @@ def tidy(answer: str) -> str:
 
 
 def squeeze(tidied: str) -> str:
-    """One spelling for comparing as text. A space between digits matters: 1 1/2 is not 11/2."""
+    """Removes spaces for a textual comparison, except between digits: 1 1/2 is not 11/2."""
     text = re.sub(r"\\frac\{(\d+)\}\{(\d+)\}", r" \1/\2", tidied)
     text = re.sub(r"\\times|\\cdot(?!s)|(?<=\d) ?x ?(?=\d)", "*", text).replace(r"\div", "/")
     text = re.sub(r"([_^])\{(\d+)\}", r"\1\2", text)
@@ -86,7 +108,7 @@ def squeeze(tidied: str) -> str:
 
 
 def quantity(tidied: str) -> Quantity | None:
-    """A whole number, decimal, fraction or percentage, with any words that follow it."""
+    """Parses an integer, decimal, fraction or percentage, which a unit may follow."""
     if tidied.lower() in _SMALL:
         return Quantity(Fraction(_SMALL.index(tidied.lower())))
     if not (found := _QUANTITY.fullmatch(tidied)):
@@ -96,6 +118,8 @@ def quantity(tidied: str) -> Quantity | None:
         exponent = int(found["e"] or found["power"] or 0)
         value = Fraction(decimal.replace(",", "")) * Fraction(10) ** exponent
         places = len(decimal.partition(".")[2]) - exponent
+        if "." in decimal and 15 <= len(decimal.replace(".", "").lstrip("0")) <= 17 and places > 7:
+            value, places = _without_float_error(value), None
     elif bottom := int(found["bottom"] or found["under"]):
         value = int(found["whole"] or 0) + Fraction(int(found["top"] or found["over"]), bottom)
     else:
@@ -112,7 +136,7 @@ def quantity(tidied: str) -> Quantity | None:
 
 
 def without_unit(tidied: str) -> str:
-    """An expression less the known units that end it. A lone letter is taken for a variable."""
+    """Removes known units from the end of an expression. A single letter stays, as a variable."""
     words = tidied.split(" ")
     while len(words) > 1 and len(last := re.sub(r"\^\{?[23]\}?$", "", words[-1]).lower()) > 1:
         if last not in _UNITS and last not in ("square", "cubic", "unit", "units"):
@@ -121,9 +145,22 @@ def without_unit(tidied: str) -> str:
     return " ".join(words)
 
 
+def variables(expression: str) -> set[str]:
+    """Returns the letters that stand for unknowns, which excludes words, units and x for times."""
+    return set("".join(_VARIABLE.findall(_NOT_VARIABLE.sub(" ", expression))))
+
+
+def _without_float_error(value: Fraction) -> Fraction:
+    """Recovers the number that a printed float stands for: 0.30000000000000004 is 3/10."""
+    simple = value.limit_denominator(10**5)
+    if abs(simple - value) <= abs(value) / 10**14:
+        return simple
+    return Fraction(Context(prec=14).divide(value.numerator, value.denominator))
+
+
 def _is_unit(unit: str, words: list[str]) -> bool:
-    """In 5x, 5ab and 5m the letters may be variables; in 5cm, 5 m and 5 eggs they are not."""
-    if HEDGE.search(unit) or _OPERATIONS.intersection(words):
+    """Whether the letters are a unit, as in 5cm, 5 m and 5 eggs, and not variables, as in 5ab."""
+    if HEDGE.search(unit) or _NOT_UNITS.intersection(words):
         return False
     if unit.startswith(" "):
         return words[0] in _UNITS or len(words[0]) > 2 or len(words) > 1
@@ -131,6 +168,7 @@ def _is_unit(unit: str, words: list[str]) -> bool:
 
 
 def same_quantity(first: Quantity, second: Quantity) -> bool:
+    """Whether the values agree. Either side may omit its unit or its percent sign."""
     if first.unit and second.unit and first.unit != second.unit:
         return False
     if _same_value(first, second, 1):
@@ -141,7 +179,7 @@ def same_quantity(first: Quantity, second: Quantity) -> bool:
 
 
 def _same_value(first: Quantity, second: Quantity, scale: int) -> bool:
-    """Whether first = second * scale. A decimal of six digits may stand for a fraction."""
+    """Whether first = second * scale. A fraction may be rounded to six or more digits."""
     gap = abs(first.value - second.value * scale)
     if gap == 0 or (first.places is None) == (second.places is None):
         return gap == 0

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from pmetal.errors import InputError
 from pmetal.records import Problem
 from pmetal.rewards.math.comparison import compare
-from pmetal.rewards.math.extraction import last_expression, marked_answer
-from tests.rewards.groups import ORIGIN, group, scorer_of, scores, totals
+from pmetal.rewards.math.extraction import final_answers
+from tests.rewards.groups import group, scorer_of, scores, totals
 
+WORKED = "Then we add 2 + 3 = 5 to the total. "
 MARKS = ["<answer>%s</answer>", r"So $\boxed{%s}$.", "#### %s", "Answer: %s", "A: %s"]
 
 # gold, right answers, wrong answers
@@ -156,15 +157,16 @@ def test_a_row_with_no_gold_has_no_accuracy(scorer):
     assert (score.total, score.terms, score.failures) == (None, {"accuracy": None}, {})
 
 
-def test_an_answer_that_hangs_sympy_is_counted_and_the_rest_are_graded():
+def test_an_answer_that_hangs_sympy_is_wrong_and_the_rest_are_graded():
     with scorer_of("accuracy", reward_timeout=0.5) as scorer:
         hung, right = scores(scorer, group(r"\boxed{9^{9^{9^{9}}}}", "4", gold="4"))
-    assert (hung.total, right.total) == (None, 1)
-    assert ORIGIN in hung.failures["accuracy"] and "timed out" in hung.failures["accuracy"]
+    assert (hung.total, right.total) == (0, 1)
+    assert not hung.failures
 
 
 def test_a_gold_answer_that_cannot_be_right_is_named_or_skipped(scorer):
-    golds = ["4", r"\frac{1}{2", None, "$ $", r"\left\{1\right.", "words " * 100]
+    golds = ["4", r"\frac{1}{2", None, "$ $", r"\left\{1\right.", WORKED * 20]
+    golds += ["words " * 100, "] } )", "$", json.dumps([WORKED] * 20), "x = 1 + 2\n" * 80]
     problems = [Problem("q", gold, f"f line {n}") for n, gold in enumerate(golds, 1)]
     with pytest.raises(InputError, match=r"f line 2.*--skip-bad-rows"):
         scorer.check(problems)
@@ -183,8 +185,8 @@ prose = st.text("abc XYZ.,\n0123456789", max_size=40)
 @given(prose, st.integers(-(10**12), 10**12), st.sampled_from(MARKS), st.sampled_from(["", ","]))
 def test_a_marked_number_is_found_after_any_working(working, number, mark, separator):
     written = format(number, separator)
-    assert marked_answer(f"{working} so\n{mark % written}") == written
-    assert last_expression(f"{working}. The total is {written}.") == written
+    assert final_answers(f"{working} so\n{mark % written}") == [written]
+    assert final_answers(f"{working}. The total is {written}.") == [written]
     assert compare(str(number), written) is True
     assert compare(str(number + 1), written) is False
 
@@ -202,8 +204,8 @@ noise = st.lists(st.sampled_from(pieces), max_size=20).map("".join)
 
 @given(noise, noise)
 def test_any_text_is_read_without_an_error(gold, text):
-    for answer in (marked_answer(text), last_expression(text), text):
-        assert isinstance(compare(gold, answer or ""), bool | tuple)
+    for answer in (*final_answers(text), *final_answers(text, verbal=True), text):
+        assert isinstance(compare(gold, answer), bool | tuple)
 
 
 def _rows(path):
