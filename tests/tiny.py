@@ -6,7 +6,6 @@ On a CPU, MLX runs an unquantised mixture of experts in float32 only.
 """
 
 import atexit
-import importlib
 import json
 import shutil
 import tempfile
@@ -21,10 +20,11 @@ import numpy as np
 from mlx.utils import tree_flatten
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
+from pmetal.models.loading import build_model
 from tests.tiny_templates import DIALECTS
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "qwen3_5")
-PLAIN_FAMILY = "gemma2"  # soft-capped logits: it takes the plain route
+PLAIN_FAMILY = "gemma2"  # soft-capped logits: it takes the unbatched path
 VOCAB_SIZE = 288  # beyond the tokenizer, as Qwen's is
 
 _SHAPE = {
@@ -45,6 +45,9 @@ _ARCHITECTURES = {
     "llama": ("LlamaForCausalLM", {}),
     # Qwen2 has no setting for the head's size: it is 64 / 2 here.
     "qwen2": ("Qwen2ForCausalLM", {"num_attention_heads": 2, "num_key_value_heads": 1}),
+    "mistral": ("MistralForCausalLM", {}),
+    "smollm3": ("SmolLM3ForCausalLM", {"no_rope_layer_interval": 2}),
+    "phi3": ("Phi3ForCausalLM", {"num_attention_heads": 2, "num_key_value_heads": 1}),
     "qwen3": ("Qwen3ForCausalLM", {}),
     "qwen3_moe": (
         "Qwen3MoeForCausalLM",
@@ -94,7 +97,7 @@ def checkpoint(family="qwen3", dtype="float32", bits=None, seed=0, **config_over
 
 def write_tokenizer(folder, family="qwen3", *, template=True, extra_tokens=()) -> dict[str, int]:
     """Returns the added tokens' ids. `extra_tokens` are further control tokens, as for images."""
-    dialect = DIALECTS[family]
+    dialect = DIALECTS.get(family, DIALECTS["llama"])
     symbols = _byte_symbols()
     newline = symbols[ord("\n")]
     vocabulary = {symbol: byte for byte, symbol in enumerate(symbols)} | {newline * 2: 256}
@@ -135,7 +138,7 @@ def _root():
 @cache
 def _checkpoint(family, dtype, bits, seed, overrides):
     folder = Path(tempfile.mkdtemp(prefix=f"{family}-", dir=_root()))
-    dialect = DIALECTS[family]
+    dialect = DIALECTS.get(family, DIALECTS["llama"])
     ids = write_tokenizer(folder, family)
     tokens = {"bos_token_id": ids.get(dialect.bos), "pad_token_id": ids[dialect.pad]}
     stops = {"eos_token_id": [ids[dialect.eos], ids[dialect.second_eos]]}
@@ -151,8 +154,7 @@ def _checkpoint(family, dtype, bits, seed, overrides):
         }
     config |= {"model_type": family, "architectures": [architecture], "torch_dtype": dtype}
 
-    module = importlib.import_module(f"mlx_lm.models.{family}")
-    model = module.Model(module.ModelArgs.from_dict(json.loads(json.dumps(config))))
+    model = build_model(config)
     weights = _random_weights(model, config, np.random.default_rng(seed))
     weights = {name: mx.array(w).astype(getattr(mx, dtype)) for name, w in weights.items()}
     if bits:

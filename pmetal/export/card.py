@@ -1,58 +1,38 @@
-"""An export's README.md. It may be published, so it gives a local file's name and not its path."""
+"""Writes an export's model card, README.md."""
 
 import json
 import textwrap
-from pathlib import Path
-from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from pmetal.models.chat import ASK_FOR_BOX, ASK_FOR_THINKING
-from pmetal.models.hub import is_hub_id
+from pmetal.export.names import is_on_hub
+from pmetal.models.chat import ASK_FOR_THINKING
+from pmetal.models.record import TrainingRecord
 
 _LIBRARIES = {"peft": "peft", "mlx": "mlx", "hf": "transformers"}
-_SHOWN = (
-    "dataset",
-    "algorithm",
-    "train_mode",
-    "lora_r",
-    "lora_alpha",
-    "learning_rate",
-    "beta",
-    "prompts_per_step",
-    "num_generations",
-    "max_completion_length",
-    "temperature",
-    "epochs",
-    "max_steps",
-    "reasoning_rewards",
-    "chat_template",
-    "seed",
-)
-_FILES = ("dataset", "chat_template")
 
 
 def model_card(
-    format: str, base: str, settings: dict[str, Any], dtype: str, kept: float | None
+    format: str, base: str, record: TrainingRecord | None, dtype: str, kept: float | None
 ) -> str:
-    vision = bool(settings.get("vlm"))
+    """`base` and `record` must be free of private paths. `kept` is as `Export.update_kept`."""
+    vision, details = bool(record and record.vlm), record.details if record else {}
     header = ModelCardData(
-        base_model=base if _on_hub(base) else None,
+        base_model=base if is_on_hub(base) else None,
         library_name=_LIBRARIES[format],
         pipeline_tag="image-text-to-text" if vision else "text-generation",
-        tags=["pmetal", *filter(None, [settings.get("algorithm")])],
+        tags=["pmetal", *map(str, filter(None, [details.get("algorithm")]))],
     )
     kind = "A LoRA adapter" if format == "peft" else f"A whole model in {dtype}"
     summary = f"{kind}, exported by pmetal. Its base model, whose licence applies, is:"
-    sections = [f"---\n{header.to_yaml()}\n---", "# Model card", summary, _block(_public(base))]
+    sections = [f"---\n{header.to_yaml()}\n---", "# Model card", summary, _block(base)]
     if format != "peft" and kept is not None:
         sections.append(f"The adapter is fused in. Rounding kept {kept:.1%} of its update.")
     sections += ["## Use", f"```python\n{_usage(format, vision)}\n```"]
-    if settings:
-        shown = {name: settings[name] for name in _SHOWN if name in settings}
-        shown |= {name: _public(str(shown[name])) for name in _FILES if name in shown}
-        lines = (f"{name} = {json.dumps(value, default=str)}" for name, value in shown.items())
-        sections += [*_prompting(settings), "## Training", _block("\n".join(lines))]
+    if record:
+        shown = details | record.model_dump(include={"max_completion_length", "reasoning_rewards"})
+        lines = (f"{name} = {json.dumps(value)}" for name, value in shown.items())
+        sections += [*_prompting(record), "## Training", _block("\n".join(lines))]
     return "\n\n".join(sections) + "\n"
 
 
@@ -69,27 +49,26 @@ def _usage(format: str, vision: bool) -> str:
     )
 
 
-def _prompting(settings: dict[str, Any]) -> list[str]:
-    if settings.get("chat_template") == "none":
-        return ["It was trained on raw text, with no chat template."]
-    reasons = bool(settings.get("reasoning_rewards"))
-    thinks = reasons or bool(settings.get("thinking"))
-    lines = [f"It was trained with the chat template's `enable_thinking={thinks}`."]
-    requests = [settings.get("system_prompt", ASK_FOR_BOX), ASK_FOR_THINKING if reasons else ""]
+def _prompting(record: TrainingRecord) -> list[str]:
+    """Tells the reader how to prompt the model as it was prompted in training."""
+    if record.is_raw:
+        lines = ["It was trained on raw text. Its chat template only joins the messages' text."]
+        requests = [record.system_prompt]
+    else:
+        lines = [
+            "It was trained with the chat template in this folder, and with "
+            f"`enable_thinking={record.thinking}`."
+        ]
+        system = record.instruction if record.system_prompt is None else record.system_prompt
+        requests = [system, ASK_FOR_THINKING if record.reasoning_rewards else None]
     if any(requests):
-        lines += ["Problems with a gold answer and no system message were given this instruction:"]
+        lines += ["Prompts with no system message of their own were given this instruction:"]
         lines += [_block("\n\n".join(filter(None, requests)))]
+    if record.vlm:
+        lines += [f"Images were scaled down to at most {record.max_image_size} pixels a side."]
     return lines
 
 
 def _block(text: str) -> str:
-    """Indented, where no text of the user's can be read as Markdown."""
+    """Indents the text as a code block, so that none of it is read as Markdown."""
     return textwrap.indent(text, "    ")
-
-
-def _on_hub(name: str) -> bool:
-    return "/" in name and is_hub_id(name) and not Path(name).exists()
-
-
-def _public(name: str) -> str:
-    return name if _on_hub(name) else Path(name).name

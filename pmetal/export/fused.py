@@ -1,10 +1,9 @@
-"""Adds an adapter into its base's own tensors, in float32, a shard at a time.
+"""Fuses an adapter into its base model's tensors, in float32, one shard at a time.
 
-The work is on the checkpoint and not on a loaded model, so what mlx-lm drops or renames at load,
-such as a vision tower, comes through as it was.
+This works on the checkpoint's files and not on a loaded model. So the tensors that mlx-lm drops or
+renames as it loads, such as a vision tower's, reach the export unchanged.
 """
 
-import json
 import math
 import typing
 from pathlib import Path
@@ -18,6 +17,8 @@ from pmetal.errors import InputError
 from pmetal.export import layout
 from pmetal.models import hub
 from pmetal.models.adapter import Adapter
+from pmetal.models.companions import write_config
+from pmetal.models.config import mlx_config
 from pmetal.models.families import family_of
 from pmetal.models.layer_names import LayerIndex, expert_path
 from pmetal.models.loading import QLORA, quantise_model
@@ -27,8 +28,8 @@ from pmetal.models.tensors import Tensors, write_tensors
 def write_fused(
     folder: Path, source: Path, adapter: Adapter | None, dtype: str, *, for_hub: bool, qlora: bool
 ) -> float | None:
-    """Writes the weights and config.json, and returns the part of the update that they kept."""
-    config = hub.read_config(source)
+    """Writes the weights and config.json, and returns the share of the update that rounding kept."""
+    config = mlx_config(hub.read_config(source))
     tensors, is_mlx = _read(source, config)
     if family_of(config).offset_norms and not is_mlx:
         tensors = layout.round_norms_as_loaded(tensors)
@@ -59,14 +60,14 @@ def write_fused(
             mx.eval(shard[name])
         write_tensors(folder / file, shard, "mlx" if is_mlx and not for_hub else "pt")
     layout.write_index(folder, shards, size)
-    (folder / "config.json").write_text(json.dumps(_as_float(config, dtype), indent=2) + "\n")
+    write_config(folder, _unquantised(config), dtype)
     if adapter is None:
         return None
     return max(0.0, 1 - math.sqrt(error / total)) if total else 1.0
 
 
 def _read(source: Path, config: dict[str, Any]) -> tuple[Tensors, bool]:
-    """Lazy, dequantised tensors, and whether they are in MLX's layout."""
+    """Returns the tensors, lazy and dequantised, and whether they are in MLX's layout."""
     files = hub.weight_files(source)
     tensors: Tensors = {}
     for file in files:
@@ -88,27 +89,29 @@ def _read(source: Path, config: dict[str, Any]) -> tuple[Tensors, bool]:
 
 
 def _dequantised(packed: Any, scales: Any, biases: Any, **options: Any) -> mx.array:
-    if biases is not None:  # the result would be rounded to their type
+    if biases is not None:  # MLX rounds the result to the type of the scales
         scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
     return mx.dequantize(packed, scales, biases, **options)
 
 
 def _round_as_qlora_did(tensors: Tensors, source: Path, config: dict[str, Any]) -> None:
-    """The adapter has learnt to go with the rounded weights, not with the originals."""
+    """Quantises and dequantises the weights, because the adapter was trained on rounded ones."""
     # `locate` has refused a model with code of its own, unless the user trusts it.
-    model, _ = load_model(source, lazy=True, trust_remote_code="model_file" in config)
+    model, _ = load_model(
+        source, lazy=True, model_config=mlx_config(config), trust_remote_code="model_file" in config
+    )
     before = {path for path, module in model.named_modules() if "scales" in module}
     quantise_model(model)
     index = _index(tensors)
     for path, module in model.named_modules():
         if "scales" in module and path not in before:
-            for name in _holders(index, path, module.weight):
+            for name in _tensor_names(index, path, module.weight):
                 parts = mx.quantize(tensors[name], QLORA["group_size"], QLORA["bits"])
                 tensors[name] = _dequantised(*parts, **QLORA)
 
 
 def _settle_tied_head(tensors: Tensors, config: dict[str, Any]) -> None:
-    """Given both a head and tied embeddings, transformers and mlx-lm may choose differently."""
+    """Keeps either the saved head or tied embeddings, so that every library uses the same one."""
     if family_of(config).saved_head_wins and "lm_head.weight" in tensors:
         config["tie_word_embeddings"] = False
     elif config.get("tie_word_embeddings"):
@@ -119,7 +122,7 @@ def _updates(adapter: Adapter, tensors: Tensors) -> Tensors:
     index, updates = _index(tensors), {}
     for layer in adapter.layers:
         a, b = adapter.weights[f"{layer}.lora_a"], adapter.weights[f"{layer}.lora_b"]
-        names = _holders(index, layer, a)
+        names = _tensor_names(index, layer, a)
         if a.ndim == 2:
             pairs = [(a.T, b.T)]
         else:
@@ -138,7 +141,7 @@ def _index(tensors: Tensors) -> LayerIndex:
     return LayerIndex(name.removesuffix(".weight") for name in tensors if name.endswith(".weight"))
 
 
-def _holders(index: LayerIndex, layer: str, weight: mx.array) -> list[str]:
+def _tensor_names(index: LayerIndex, layer: str, weight: mx.array) -> list[str]:
     """The checkpoint's tensors for a layer of the MLX model: one, or one for each expert."""
     found = [index.find(layer)]
     if found == [None] and weight.ndim == 3:
@@ -157,10 +160,9 @@ def _as_stored(name: str, tensor: mx.array, dtype: str) -> mx.array:
     return tensor if keep else tensor.astype(getattr(mx, dtype))
 
 
-def _as_float(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    dropped = ("quantization", "quantization_config", "torch_dtype", "_name_or_path")
-    result = {key: value for key, value in config.items() if key not in dropped}
-    for part in ("text_config", "vision_config"):
-        if isinstance(result.get(part), dict):
-            result[part] = _as_float(result[part], dtype)
-    return result | {"dtype": dtype, "torch_dtype": dtype}
+def _unquantised(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _unquantised(value) if key.endswith("_config") and isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in ("quantization", "quantization_config")
+    }

@@ -1,4 +1,4 @@
-"""An adapter in PEFT's files, under the names that transformers gives the layers."""
+"""Writes an adapter in PEFT's format, with the names that transformers gives the layers."""
 
 import json
 import logging
@@ -21,12 +21,13 @@ def write_peft(
     blocks = family_of(config).vision_blocks if vision else family_of(config).text_blocks
     if blocks is None:
         raise InputError(
-            f"The names that transformers gives the layers of {config['model_type']} are not "
-            "known here. Use --format hf or mlx."
+            f"pmetal does not know how transformers names the layers of {config['model_type']}. "
+            "Use --format hf or mlx."
         )
     if qlora or "quantization" in config:
         logger.warning(
-            "The adapter was trained on quantised weights, and PEFT will put it on others. "
+            "The adapter was trained on quantised weights, but PEFT will apply it to unquantised ones. "
+            ""
             "--format hf keeps the weights that it was trained on."
         )
 
@@ -49,13 +50,13 @@ def write_peft(
                 "transformers joins an expert's gate_proj and up_proj, so PEFT cannot adapt one "
                 "alone. Use --format hf."
             )
-        targets = {path.rpartition(".")[2] for path in targets}  # all that PEFT converts
+        targets = {path.rpartition(".")[2] for path in targets}  # PEFT converts only short names
 
-    alpha, local = round(adapter.scale * adapter.rank, 9), Path(base).expanduser()
+    alpha = round(adapter.scale * adapter.rank, 9)
     peft_config = {
         "peft_type": "LORA",
         "task_type": None if vision else "CAUSAL_LM",
-        "base_model_name_or_path": str(local.resolve()) if local.is_dir() else base,
+        "base_model_name_or_path": base,
         "r": adapter.rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": 0.0,

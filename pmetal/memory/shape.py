@@ -1,40 +1,42 @@
-"""A model's sizes, from its config.json alone: mlx-lm builds it lazily, allocating nothing."""
+"""Reads a model's sizes from its config.json alone, so that planning needs no weights."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.models.switch_layers import SwitchLinear
-from mlx_lm.utils import _get_classes, load_config, load_model
+from mlx_lm.utils import load_model
 
 from pmetal.config.sections import ModelSettings
 from pmetal.errors import InputError
-from pmetal.models.families import can_pack
-from pmetal.models.loading import QLORA
+from pmetal.models.config import Config, mlx_config, text_config
+from pmetal.models.families import can_pack, has_gelu
+from pmetal.models.files import read_config
+from pmetal.models.loading import LOAD_ERRORS, QLORA, build_model, check_rope_is_read
 from pmetal.models.lora import target_layers
 from pmetal.ops import device
 
-Config = dict[str, Any]
-
 _BITS_OF_METHOD = {"mxfp4": 4, "mxfp8": 8, "modelopt": 4, "compressed-tensors": 4}
+_GROUP_OF_MODE = {"affine": 64, "nvfp4": 16}
 
 
 @dataclass(frozen=True)
 class BlockShape:
-    """In numbers for one token."""
+    """The sizes of one decoder block, as counts of numbers for each token."""
 
-    inputs: int  # that its linear layers read
-    outputs: int  # that they write
+    inputs: int  # the numbers that its linear layers read
+    outputs: int  # the numbers that they write
     linears: int
-    kv: int  # 0 in a recurrent block
-    state: int  # float32, for a row of any length; 0 in an attention block
+    kv: int  # keys and values; 0 in a recurrent block
+    state: int  # the float32 recurrent state, for a whole sequence; 0 in an attention block
 
 
 @dataclass(frozen=True)
 class ModelShape:
+    """The sizes of a language model that decide how much memory it needs."""
+
     width: int  # bytes of a float, in the type that will run
     hidden: int
     vocab: int
@@ -43,13 +45,13 @@ class ModelShape:
     window: int | None
     blocks: tuple[BlockShape, ...]
     parameters: int
-    largest_tensor: int  # parameters
+    largest_tensor: int  # in parameters
     weight_bytes: int
     lora_parameters: int  # for each unit of rank
     is_quantised: bool
-    is_unbatched: bool  # takes the plain route
+    is_unbatched: bool  # the model takes the unbatched path
     has_gelu: bool
-    widens_adapter: bool  # it is float32 in a narrower model, and reads a copy of its input
+    widens_adapter: bool  # the adapter is float32 in a 16-bit model, so it copies its inputs
 
     @classmethod
     def read(
@@ -60,10 +62,10 @@ class ModelShape:
         vlm: bool = False,
         lora_targets: str | None = None,
     ) -> "ModelShape":
-        config = load_config(folder)
+        config = mlx_config(read_config(folder), settings.model)
         model = _build(folder, config, settings, vlm)
         text = getattr(model, "language_model", model)
-        shape = _text_config(config) | vars(getattr(text, "args", text))
+        shape = text_config(config) | vars(getattr(text, "args", text))
         if config.get("tie_word_embeddings", shape.get("tie_word_embeddings")):
             text.pop("lm_head", None)  # some families build one, and drop it as they load
 
@@ -81,9 +83,11 @@ class ModelShape:
         has_experts = any(isinstance(module, SwitchLinear) for module in modules.values())
         scheme = _quantisation(config) or (QLORA if quantise else {})
         tensors = {name: x.size for name, x in dict(tree_flatten(model.parameters())).items()}
-        packed = {f"{path}.weight": _packed(path, m, scheme, width) for path, m in modules.items()}
+        packed = {
+            f"{path}.weight": _quantised_bytes(path, m, scheme, width)
+            for path, m in modules.items()
+        }
         adapted = target_layers(model, model.layers, lora_targets)
-        activation = str(shape.get("hidden_act") or shape.get("activation_function"))
         return cls(
             *(width, hidden, vocab, heads, head_size),
             window=_first(shape, "sliding_window") if shape.get("use_sliding_window", 1) else None,
@@ -94,12 +98,12 @@ class ModelShape:
             lora_parameters=sum(_lora_parameters(modules[path].weight) for path in adapted),
             is_quantised=bool(scheme),
             is_unbatched=not vlm and not can_pack(config),
-            has_gelu=config["model_type"].startswith("gemma") or "gelu" in activation,
+            has_gelu=has_gelu(config),
             widens_adapter=dtype == "float16" or (width == 2 and has_experts),
         )
 
     def kv_bytes(self, bits: int | None = None) -> float:
-        """For one position. Each group of quantised numbers has a scale and a bias."""
+        """The KV cache's bytes for one token. Each quantised group has a scale and a bias."""
         group = 64 if self.head_size % 64 == 0 else 32
         each = bits / 8 + 2 * self.width / group if bits and not self.is_unbatched else self.width
         return sum(block.kv for block in self.blocks) * each
@@ -107,14 +111,14 @@ class ModelShape:
 
 @dataclass(frozen=True)
 class VisionShape:
-    """A vision encoder with its projector. It is frozen, and reads one image at a time."""
+    """The sizes of a frozen vision encoder and its projector, which read one image at a time."""
 
     weight_bytes: int
     pass_bytes: int
 
     @classmethod
     def read(cls, folder: Path, text: ModelShape, image_size: int) -> "VisionShape":
-        config = load_config(folder)
+        config = mlx_config(read_config(folder))
         if not (shape := config.get("vision_config")):
             return cls(0, 0)  # loading refuses a text model
         hidden = _first(shape, "embed_dim", "hidden_size") or 1152
@@ -134,26 +138,24 @@ class VisionShape:
 def _build(folder: Path, config: Config, settings: ModelSettings, vlm: bool) -> nn.Module:
     try:
         if "model_file" in config:
-            trust = settings.trust_remote_code
-            return load_model(folder, lazy=True, strict=False, trust_remote_code=trust)[0]
+            options = {"model_config": config, "trust_remote_code": settings.trust_remote_code}
+            return load_model(folder, lazy=True, strict=False, **options)[0]
         try:
-            model, arguments = _get_classes(config)
+            model = build_model(config)
         except ValueError:
             if not (vlm and "text_config" in config):
                 raise
-            config = {"model_type": "llama"} | config["text_config"]  # the part that mlx-lm knows
-            model, arguments = _get_classes(config)
-        return model(arguments.from_dict(config))
-    except (ValueError, TypeError, KeyError, ZeroDivisionError) as error:
+            # mlx-lm does not know this vision model, but it knows the language model inside it.
+            return build_model({"model_type": "llama"} | config["text_config"])
+    except LOAD_ERRORS as error:
         remedy = "Add --vlm, or choose" if "vision_config" in config and not vlm else "Choose"
+        reason = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"mlx-lm cannot load {settings.model}: {str(error).strip().splitlines()[0]} "
+            f"mlx-lm cannot load {settings.model}: {reason} "
             f"{remedy} a causal language model that it supports."
         ) from None
-
-
-def _text_config(config: Config) -> Config:
-    return config | (config.get("text_config") or {})
+    check_rope_is_read(model, config, settings.model)
+    return model
 
 
 def _first(shape: Config, *names: str) -> int | None:
@@ -163,28 +165,30 @@ def _first(shape: Config, *names: str) -> int | None:
 def _dtype(config: Config, asked: str) -> str:
     if asked != "auto":
         return asked
-    shapes = (config, _text_config(config)) if device.on_gpu() else ()
+    shapes = (config, text_config(config)) if device.on_gpu() else ()
     stored = (shape.get(key) for shape in shapes for key in ("dtype", "torch_dtype"))
     return str(next(filter(None, stored), "float32"))
 
 
 def _quantisation(config: Config) -> Config:
-    """Bits and group size, with mlx-lm's exceptions by path. Empty for a float model."""
-    shape = _text_config(config)
+    """The bits and group size, with any overrides by layer path. Empty for a float model."""
+    shape = text_config(config)
     scheme = shape.get("quantization") or shape.get("quantization_config") or {}
     bits = scheme.get("bits") or _BITS_OF_METHOD.get(scheme.get("quant_method", ""))
-    return {"group_size": 32} | scheme | {"bits": bits} if bits else {}
+    return scheme | {"bits": bits} if bits else {}
 
 
-def _packed(path: str, module: nn.Module, scheme: Config, width: int) -> float | None:
-    """Bytes for each parameter of a layer that is quantised."""
+def _quantised_bytes(path: str, module: nn.Module, scheme: Config, width: int) -> float | None:
+    """The bytes for each parameter of a quantised layer. None if the layer is not quantised."""
     own = scheme.get(path, True)
     if not (scheme and own and hasattr(module, "to_quantized")):
         return None
     scheme = scheme | own if isinstance(own, dict) else scheme
-    if module.weight.shape[-1] % scheme["group_size"]:
+    # mlx-lm's mixed recipes store null for the mode's default group size.
+    group = scheme.get("group_size") or _GROUP_OF_MODE.get(scheme.get("mode", ""), 32)
+    if module.weight.shape[-1] % group:
         return None
-    return scheme["bits"] / 8 + 2 * width / scheme["group_size"]
+    return (scheme["bits"] or 4) / 8 + 2 * width / group
 
 
 def _lora_parameters(weight: mx.array) -> int:

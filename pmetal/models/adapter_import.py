@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from pmetal.errors import InputError
 from pmetal.models.adapter import CONFIG_FILE, WEIGHTS_FILE, Adapter
-from pmetal.models.hub import read_config
+from pmetal.models.files import inside, read_config
 from pmetal.models.tensors import Tensors
 
 PEFT_WEIGHTS_FILE = "adapter_model.safetensors"
@@ -117,7 +117,7 @@ def _positive(number: Any) -> float:
 
 
 def _load(folder: Path, name: str) -> Tensors:
-    path = folder / name
+    path = inside(folder, name)
     if not path.exists() and (folder / "adapter_model.bin").exists():
         raise InputError(
             f"{folder} has only adapter_model.bin, a pickle, which could run code and is never "

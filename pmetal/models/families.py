@@ -1,20 +1,42 @@
-"""Everything that pmetal knows about a model family, by the `model_type` of its config."""
+"""Everything that differs between model families, by the `model_type` of their config."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 _TEXT, _NESTED = "model.layers", "model.language_model.layers"
+Choices = Mapping[str, tuple[Any, ...]]  # for each config key, the values that MLX can compute
+
+_SILU: Choices = {"hidden_act": ("silu", "swish")}
+_TANH_GELU = ("gelu_pytorch_tanh", "gelu_new")
+_NO_BIAS: Choices = {"attention_bias": (False, None)}
+_GEMMA: Choices = {"hidden_activation": _TANH_GELU, **_NO_BIAS}
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
+# With these, the frequencies depend on the sequence's length, which packed tokens do not share.
+_LENGTH_DEPENDENT = ("dynamic", "longrope")
+_STATIC_ROPE = tuple(kind for kind in ROPE_TYPES if kind not in _LENGTH_DEPENDENT)
 
 
 @dataclass(frozen=True)
 class Family:
-    """The defaults describe a family with no entry, which takes the unbatched path."""
+    """What pmetal knows about one family. The defaults describe a family that has no entry."""
 
+    # What MLX's model code can compute. None if it has not been compared with transformers'.
+    supports: Choices | None = None
+    tower_supports: Choices = field(default_factory=dict)  # the same, for `vision_config`
+    rope_types: tuple[str, ...] = ROPE_TYPES
+    has_partial_rope: bool = False
+    reads_head_dim: bool = True  # if not, a head's size is the hidden size over the heads
+    has_soft_caps: bool = False  # MLX always caps the attention scores and the logits
+    windows_every_layer: bool = False  # `sliding_window` applies even without `layer_types`
+    # The key from which mlx-lm learns that every nth layer has full attention.
+    full_attention_key: str | None = None
+    # The language model's keys that MLX looks for outside `text_config`.
+    top_level_keys: Literal["all", "vocab_size"] | None = None
     packed: bool = False  # its blocks can run on packed tokens
     scales_embeddings: bool = False  # by the square root of the hidden size
-    offset_norms: bool = False  # the Hub stores a norm's weight less 1
-    saved_head_wins: bool = False  # mlx-lm uses a saved `lm_head` even if embeddings are tied
+    offset_norms: bool = False  # the Hub's layout stores each norm's weight minus 1
+    saved_head_wins: bool = False  # MLX uses a saved `lm_head` even if the embeddings are tied
     # How mlx-lm's tensors differ from the Hub's. None if that is not known.
     hub_layout: Literal["same", "stacked_experts", "qwen3_5"] | None = None
     text_blocks: str | None = None  # where transformers keeps the blocks, when loaded for text
@@ -22,43 +44,88 @@ class Family:
     image_processor: Literal["qwen", "idefics"] | None = None  # None: --vlm cannot train it
     classifier: str | None = None  # its transformers class's prefix, if it can be a reward model
     is_encoder: bool = False
+    renamed_keys: Mapping[str, str] = field(default_factory=dict)  # BERT's key -> this family's
 
+
+_UNBATCHED = Family(supports=_SILU, hub_layout="same", text_blocks=_TEXT)
+_PACKED = replace(_UNBATCHED, packed=True)
+_QWEN3 = replace(_PACKED, supports={**_SILU, **_NO_BIAS})
+_QWEN3_5 = Family(
+    supports={**_SILU, "norm_topk_prob": (True,)},
+    rope_types=_STATIC_ROPE,
+    has_partial_rope=True,
+    full_attention_key="full_attention_interval",
+    packed=True,
+)
+_GEMMA3 = Family(
+    supports={**_GEMMA, "attn_logit_softcapping": (None,), "final_logit_softcapping": (None,)},
+    rope_types=_STATIC_ROPE,
+    full_attention_key="sliding_window_pattern",
+    packed=True,
+    scales_embeddings=True,
+)
+_QWEN_VL = Family(
+    supports=_SILU,
+    rope_types=("default",),
+    reads_head_dim=False,
+    top_level_keys="all",
+    image_processor="qwen",
+    vision_blocks=_NESTED,
+)
+_IDEFICS = Family(
+    supports={**_SILU, **_NO_BIAS, "mlp_bias": (False,), "model_type": ("llama",)},
+    tower_supports={"hidden_act": _TANH_GELU},
+    rope_types=_STATIC_ROPE,
+    reads_head_dim=False,
+    saved_head_wins=True,
+    image_processor="idefics",
+    vision_blocks="model.text_model.layers",
+)
 
 FAMILIES = {
-    "llama": Family(packed=True, hub_layout="same", text_blocks=_TEXT, classifier="Llama"),
-    "mistral": Family(packed=True, hub_layout="same", text_blocks=_TEXT),
-    "qwen2": Family(packed=True, hub_layout="same", text_blocks=_TEXT, classifier="Qwen2"),
-    "qwen3": Family(packed=True, hub_layout="same", text_blocks=_TEXT, classifier="Qwen3"),
-    "qwen3_moe": Family(packed=True, hub_layout="stacked_experts", text_blocks=_TEXT),
-    "qwen3_5": Family(
-        packed=True,
-        offset_norms=True,
-        hub_layout="qwen3_5",
-        text_blocks=_TEXT,
-        vision_blocks=_NESTED,
+    "llama": replace(_PACKED, classifier="Llama"),
+    "mistral": replace(_PACKED, windows_every_layer=True),
+    "qwen2": replace(_PACKED, reads_head_dim=False, classifier="Qwen2"),
+    "qwen3": replace(_QWEN3, classifier="Qwen3"),
+    "qwen3_moe": replace(_QWEN3, windows_every_layer=True, hub_layout="stacked_experts"),
+    "qwen3_5": replace(
+        _QWEN3_5, offset_norms=True, hub_layout="qwen3_5", text_blocks=_TEXT, vision_blocks=_NESTED
     ),
-    "qwen3_5_moe": Family(packed=True),
-    "gemma3": Family(
-        packed=True, scales_embeddings=True, text_blocks=_NESTED, vision_blocks=_NESTED
+    "qwen3_5_moe": _QWEN3_5,
+    "gemma2": replace(
+        _UNBATCHED, supports={**_GEMMA, "tie_word_embeddings": (True,)}, has_soft_caps=True
     ),
-    "gemma3_text": Family(
-        packed=True,
-        scales_embeddings=True,
-        saved_head_wins=True,
-        hub_layout="same",
-        text_blocks=_TEXT,
+    "gemma3": replace(
+        _GEMMA3, top_level_keys="vocab_size", text_blocks=_NESTED, vision_blocks=_NESTED
     ),
-    **dict.fromkeys(("gemma2", "phi3", "smollm3"), Family(hub_layout="same", text_blocks=_TEXT)),
-    **dict.fromkeys(
-        ("qwen2_vl", "qwen2_5_vl", "qwen3_vl"),
-        Family(image_processor="qwen", vision_blocks=_NESTED),
+    "gemma3_text": replace(_GEMMA3, saved_head_wins=True, hub_layout="same", text_blocks=_TEXT),
+    "phi3": replace(
+        _UNBATCHED, has_partial_rope=True, reads_head_dim=False, windows_every_layer=True
     ),
-    **dict.fromkeys(
-        ("idefics3", "smolvlm"),
-        Family(image_processor="idefics", vision_blocks="model.text_model.layers"),
+    "smollm3": _UNBATCHED,
+    "qwen2_vl": replace(_QWEN_VL, tower_supports={"hidden_act": ("quick_gelu",)}),
+    "qwen2_5_vl": replace(_QWEN_VL, tower_supports=_SILU),
+    "qwen3_vl": replace(
+        _QWEN_VL,
+        supports=_QWEN3.supports,
+        tower_supports={"hidden_act": _TANH_GELU},
+        reads_head_dim=True,
+        top_level_keys=None,
     ),
+    "idefics3": _IDEFICS,
+    "smolvlm": _IDEFICS,
     "bert": Family(classifier="Bert", is_encoder=True),
-    "distilbert": Family(classifier="DistilBert", is_encoder=True),
+    "distilbert": Family(
+        classifier="DistilBert",
+        is_encoder=True,
+        renamed_keys={
+            "hidden_size": "dim",
+            "intermediate_size": "hidden_dim",
+            "num_attention_heads": "n_heads",
+            "num_hidden_layers": "n_layers",
+            "hidden_act": "activation",
+        },
+    ),
 }
 
 
@@ -66,6 +133,22 @@ def family_of(config: Mapping[str, Any]) -> Family:
     return FAMILIES.get(config["model_type"], Family())
 
 
+def is_verified(config: Mapping[str, Any]) -> bool:
+    """Whether MLX's code for this model has been compared with transformers', key by key.
+
+    A model that brings its own code may differ from its family in any way.
+    """
+    return family_of(config).supports is not None and "model_file" not in config
+
+
 def can_pack(config: Mapping[str, Any]) -> bool:
-    """A model that brings its own code may differ from its family in any way."""
-    return family_of(config).packed and "model_file" not in config
+    """Whether the model can run on packed tokens. `config` is a result of `mlx_config`."""
+    rope_type = (config.get("rope_parameters") or {}).get("rope_type")
+    return family_of(config).packed and is_verified(config) and rope_type not in _LENGTH_DEPENDENT
+
+
+def has_gelu(config: Mapping[str, Any]) -> bool:
+    """Whether the MLP's activation is a GELU. Every Gemma's is, whatever its config says."""
+    text = {**config, **(config.get("text_config") or {})}
+    activation = str(text.get("hidden_act") or text.get("activation_function"))
+    return config["model_type"].startswith("gemma") or "gelu" in activation

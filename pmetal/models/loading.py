@@ -1,17 +1,20 @@
-"""From a model's folder to a policy, on the fast route if that gives the model's own logits."""
+"""Loads a text model as a policy, on the packed path if that gives the model's own logits."""
 
+import copy
 import logging
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map_with_path
-from mlx_lm.utils import load_model
+from mlx_lm.utils import _get_classes, load_model
 
 from pmetal.config.sections import ModelSettings
 from pmetal.errors import InputError
-from pmetal.models.families import can_pack
+from pmetal.models.config import Config, mlx_config, text_config
+from pmetal.models.corrections import correct_model
+from pmetal.models.families import can_pack, is_verified
+from pmetal.models.files import read_config
 from pmetal.models.lora import LoRAState
 from pmetal.models.pack import Pack
 from pmetal.models.packed import PackedModel
@@ -23,33 +26,112 @@ from pmetal.records import Group, Problem, Prompt, Turn
 logger = logging.getLogger(__name__)
 
 QLORA = {"bits": 4, "group_size": 64}
+# What MLX's libraries raise for a config or weights that they cannot use.
+LOAD_ERRORS = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RuntimeError,
+    OSError,
+)
+_OFTEN_MISREAD = (
+    *("rope_theta", "rope_local_base_freq", "partial_rotary_factor", "tie_word_embeddings"),
+    *("sliding_window_pattern", "full_attention_interval", "query_pre_attn_scalar", "rms_norm_eps"),
+)
 
 
 def load_policy(folder: Path, settings: ModelSettings, quantise: bool = False) -> Policy:
-    """The frozen model, with no adapter. `quantise` takes a float one to 4 bits."""
+    """Loads the frozen model, with no adapter. `quantise` takes a float model to 4 bits."""
+    written = read_config(folder)
+    config, trust = mlx_config(written, settings.model), settings.trust_remote_code
     try:
-        model, config = load_model(folder, lazy=True, trust_remote_code=settings.trust_remote_code)
-    except (ValueError, TypeError, KeyError, RuntimeError, OSError) as error:
-        reason = str(error).strip().splitlines()[0]
+        model, _ = load_model(
+            folder, lazy=True, model_config=copy.deepcopy(config), trust_remote_code=trust
+        )
+    except LOAD_ERRORS as error:
+        reason = str(error).strip().partition("\n")[0]
         raise InputError(
             f"mlx-lm cannot load {settings.model}: {reason} Choose a causal language model that "
             "it supports, or download the files again if they are damaged."
         ) from None
+    check_rope_is_read(model, config, settings.model)
+    warn_of_misreading(
+        "mlx-lm", settings.model, _misread(model, written), correct_model(model, config)
+    )
     prepare_weights(model, settings.dtype, model if quantise else None)
-    return Policy(_route(model, config))
+    return Policy(_choose_path(model, config))
+
+
+def build_model(config: Config) -> nn.Module:
+    """Builds mlx-lm's model without weights. MLX is lazy, so this allocates nothing."""
+    model, arguments = _get_classes(config)
+    return model(arguments.from_dict(copy.deepcopy(config)))
+
+
+def check_rope_is_read(model: nn.Module, config: Config, name: str) -> None:
+    """Refuses RoPE scaling that mlx-lm would drop, in a family that pmetal cannot correct."""
+    if is_verified(config) or (kind := _rope_type(text_config(config))) == "default":
+        return
+    if (read := _arguments(model)) and not any(
+        "rope_" in key and isinstance(value, dict) for key, value in read.items()
+    ):
+        raise InputError(
+            f"{name} has {kind} RoPE scaling in its config.json, which mlx-lm's "
+            f"{config['model_type']} model ignores. Choose another model."
+        )
+
+
+def warn_of_misreading(library: str, name: str, misread: list[str], ignored: list[str]) -> None:
+    """`misread` are the keys that an export restates. No config makes `library` apply `ignored`."""
+    if misread:
+        logger.warning(
+            "%s alone would misread the config.json of %s (%s). pmetal reads it as transformers "
+            "does. To use the result in %s, run `pmetal export --format mlx`.",
+            *(library, name, ", ".join(misread), library),
+        )
+    if ignored:
+        logger.warning(
+            "pmetal applies the %s of %s as transformers does, but %s alone does not. To use the "
+            "result as it was trained, run it in pmetal or transformers.",
+            *(" and ".join(ignored), name, library),
+        )
+
+
+def _misread(model: nn.Module, written: Config) -> list[str]:
+    """The settings that mlx-lm would get wrong if it read the config as it was written."""
+    if "model_file" in written:
+        return []
+    try:
+        theirs, ours = _arguments(build_model(written)), _arguments(model)
+    except LOAD_ERRORS:
+        return ["it would not load"]
+    keys = [key for key in _OFTEN_MISREAD if theirs.get(key) != ours.get(key)]
+    return keys + ["rope_scaling"] * (_rope_type(theirs) != _rope_type(ours))
+
+
+def _arguments(model: nn.Module) -> Config:
+    """The settings that mlx-lm took from the config for the language model."""
+    return getattr(getattr(getattr(model, "language_model", model), "args", None), "__dict__", {})
+
+
+def _rope_type(settings: Config) -> str:
+    scaling = settings.get("rope_scaling") or {}
+    return scaling.get("rope_type") or scaling.get("type") or "default"
 
 
 def prepare_weights(model: nn.Module, dtype: str, quantise: nn.Module | None) -> None:
-    """Quantises the given part, casts, freezes and reads a lazily loaded model, a tensor at a time.
+    """Reads, casts and freezes a lazily loaded model, and quantises its part `quantise`.
 
-    Each is read before the GPU is asked to work on it: Metal aborts a process whose GPU has waited
-    some five seconds, as it would for an embedding on an external disk.
+    Each tensor is read from disk before the GPU gets work that needs it. Metal aborts a process
+    whose GPU has waited about five seconds, which a large tensor on an external disk can take.
     """
     stored = {path: module.weight for path, module in model.named_modules() if "weight" in module}
     if quantise is not None:
         quantise_model(quantise)
     if dtype == "auto" and mx.default_device() == mx.cpu:
-        dtype = "float32"  # the only type that reaches BLAS
+        dtype = "float32"  # MLX uses BLAS for float32 only
     castable = getattr(model, "cast_predicate", None) or (lambda path: True)
 
     def read(path: str, weight: mx.array) -> mx.array:
@@ -69,7 +151,7 @@ def prepare_weights(model: nn.Module, dtype: str, quantise: nn.Module | None) ->
 
 
 def quantise_model(model: nn.Module) -> None:
-    """What `--train-mode qlora` does at load. A quantised layer stays as it is."""
+    """Quantises to 4 bits for `--train-mode qlora`. Layers that are quantised already stay so."""
 
     def fits(path: str, module: nn.Module) -> bool:
         return (
@@ -79,21 +161,24 @@ def quantise_model(model: nn.Module) -> None:
     nn.quantize(model, class_predicate=fits, **QLORA)
 
 
-def _route(model: nn.Module, config: dict[str, Any]) -> PackedModel | UnbatchedModel:
+def _choose_path(model: nn.Module, config: Config) -> PackedModel | UnbatchedModel:
     if can_pack(config):
         network = PackedModel(model, LoRAState())
         if _gives_the_models_logits(network):
             return network
     logger.warning(
-        "This %s model takes the plain route: batched decoding, shared prompts, the chunked head, "
-        "quantised KV and speculation are off.",
+        "This %s model takes the unbatched path: batched decoding, shared prompts, the chunked "
+        "head, quantised KV and speculation are off.",
         config["model_type"],
     )
     return UnbatchedModel(model, LoRAState())
 
 
 def _gives_the_models_logits(network: PackedModel) -> bool:
-    """Catches a scaled or capped head, a rotary scheme that needs one offset, a changed mlx-lm."""
+    """Checks on four tokens that the packed path agrees with the model's own forward pass.
+
+    This catches scaled or capped logits, a RoPE that needs a single offset, and changes in mlx-lm.
+    """
     ids = (1, 2, 3, 4)
     group = Group(Problem(""), Prompt(ids[:2], ""), ())
     pack = Pack([(group, [Turn(ids[:2], (*ids[2:], 0), ())])])

@@ -69,7 +69,9 @@ class PackedModel:
             self.head.layer,
         ]  # what `--train-mode full` trains
         self.recurrent = [getattr(block, "is_linear", False) for block in self.blocks]
-        self._windows = [self._window(block) for block in self.blocks]
+        self._windows = [
+            getattr(block, "window", None) for block in self.blocks
+        ]  # see `corrections`
 
     def hidden(
         self,
@@ -127,13 +129,6 @@ class PackedModel:
             return layout.recur(layer, run_recurrent)[:, None]
         with _attention_of(block, attend), self.lora_state.keyed(keys):
             return self.call_block(layer, h, embedded, _PassThrough(embedded.positions))
-
-    def _window(self, block: nn.Module) -> int | None:
-        if getattr(block, "use_sliding", False):
-            return self.decoder.sliding_window
-        if getattr(block.get("self_attn"), "is_sliding", False):
-            return self.decoder.window_size
-        return None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 import errno
 import json
+import os
 import shutil
 
 import mlx.core as mx
@@ -14,6 +15,7 @@ from pmetal.cli.main import main
 from pmetal.errors import InputError, RunError
 from pmetal.export import layout
 from pmetal.export.export import export_run
+from pmetal.models.record import fingerprint, read_record, write_record
 from tests import tiny
 from tests.export import trained_runs
 from tests.export.trained_runs import logits_of, make_run
@@ -118,11 +120,23 @@ def test_a_full_run_goes_back_to_the_hubs_layout_without_its_logs(tmp_path, out)
         export_run(run, "peft", tmp_path / "peft")
 
 
-def test_the_best_adapter_takes_its_runs_settings(tmp_path, out):
+def test_a_copy_of_the_best_adapter_exports_as_its_run_does(tmp_path, out):
     ours = make_run(tmp_path / "run/best", base="qlora")
-    (tmp_path / "run/best/config.toml").rename(tmp_path / "run/config.toml")
-    export_run(tmp_path / "run/best", "mlx", out)
+    export_run(shutil.copytree(tmp_path / "run/best", tmp_path / "copy"), "mlx", out)
     np.testing.assert_allclose(logits_of(load_model(out)[0]), ours, atol=1e-3)
+    record = read_record(out)
+    assert record.is_whole_model and not record.quantise
+
+
+@pytest.mark.parametrize("format", ["peft", "hf"])
+def test_a_replaced_base_is_refused_unless_it_is_named(tmp_path, run, out, format):
+    base = shutil.copytree(tiny.checkpoint(), tmp_path / "base")
+    write_record(run, read_record(run).model_copy(update={"model": str(base)}))
+    shutil.copy(tiny.checkpoint(seed=1) / "model.safetensors", base)
+    result = export(run, "--format", format, "-o", out)
+    assert result.exit_code == 2 and "has changed" in result.stderr and not out.exists()
+    assert export(run, "--format", format, "-o", out, "--model", base).exit_code == 0
+    assert read_record(out).model_fingerprint == fingerprint(base)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +177,7 @@ def test_a_full_disk_leaves_nothing_behind(tmp_path, run, out, monkeypatch):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(shutil, "copyfile", fail)
+    monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(RunError, match="No space"):
         export_run(run, "mlx", out)
     assert list(tmp_path.iterdir()) == [run]

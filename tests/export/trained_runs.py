@@ -7,13 +7,13 @@ from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
-import tomli_w
 from safetensors.numpy import load_file, save_file
 
 from pmetal.config.sections import ModelSettings
 from pmetal.models.adapter import Adapter, write_adapter
 from pmetal.models.adapter_import import read_adapter
 from pmetal.models.loading import load_policy
+from pmetal.models.record import fingerprint, record_of, write_record
 from tests import tiny
 
 IDS = list(b"Twelve times 31")  # longer than the sliding window
@@ -31,7 +31,7 @@ CASES = [
 
 
 def make_run(folder, family="qwen3", base="float", size=0.05, **settings):
-    """Returns the adapted model's last logits."""
+    """Writes an adapter and its record, and returns the adapted model's last logits."""
     dtype = "bfloat16" if base == "qlora" else "float32"
     source = tiny.checkpoint(family, dtype, bits=4 if base == "4bit" else None)
     policy = load_policy(source, ModelSettings(model="tiny", dtype="float32"), base == "qlora")
@@ -43,7 +43,7 @@ def make_run(folder, family="qwen3", base="float", size=0.05, **settings):
         "model": str(source),
         "train_mode": "qlora" if base == "qlora" else "lora",
     } | settings
-    (folder / "config.toml").write_text(tomli_w.dumps(settings))
+    write_record(folder, record_of(settings, model_fingerprint=fingerprint(source)))
     return logits_of(policy.model)
 
 

@@ -23,6 +23,7 @@ class Hub(ThreadingHTTPServer):
         self.repos = {}  # id -> name -> bytes
         self.private, self.gated = set(), set()
         self.lists = True
+        self.statuses = {}  # file name -> the error status with which to answer
         self.downloads = []
         self.large_files = {}
 
@@ -71,6 +72,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(401, {}, {"X-Error-Code": "RepoNotFound"})
         if repo in hub.gated:
             return self._send(403, {}, {"X-Error-Code": "GatedRepo"})
+        if name in hub.statuses:
+            return self._send(hub.statuses[name], {})
         if name not in hub.repos[repo]:
             return self._send(404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
         if self.command == "GET":

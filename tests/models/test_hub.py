@@ -2,7 +2,7 @@ import json
 import shutil
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 from safetensors.numpy import load_file, save
 
 from pmetal.errors import InputError
@@ -81,6 +81,71 @@ def test_only_a_whole_cached_model_works_offline(hub, monkeypatch, outage):
     for model in ("owner/half", "owner/unseen"):
         with pytest.raises(InputError, match="Cannot reach the Hub"):
             locate(model)
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "generation_config.json"])
+def test_a_file_that_the_hub_fails_to_send_is_not_taken_for_absent(hub, monkeypatch, name):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
+    hub.repos[MODEL]["chat_template.jinja"] = b"{{ messages }}"
+    for other in hub.repos[MODEL].keys() - {name}:
+        hf_hub_download(MODEL, other)
+    hub.statuses[name] = 503
+    with pytest.raises(InputError, match=f"HTTP 503.*lacks {name}"):
+        locate(MODEL, weights=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=f"lacks {name}"):
+        locate(MODEL)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    hub.statuses.clear()
+    assert (locate(MODEL) / name).exists()
+
+
+def test_a_cache_that_another_program_filled_needs_its_template(hub, monkeypatch):
+    files = hub.add("owner/split", tiny.checkpoint())
+    files |= {"tokenizer_config.json": b"{}", "chat_template.jinja": b"{{ messages }}"}
+    for name in hub.repos[MODEL]:
+        hf_hub_download(MODEL, name)
+        hf_hub_download("owner/split", name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate(MODEL).is_dir()
+    with pytest.raises(InputError, match="lacks chat_template"):
+        locate("owner/split")
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "tokenizer.json", "model.safetensors", "LICENSE", "chat_template.jinja"]
+)
+def test_a_link_out_of_the_folder_is_refused(tmp_path, folder, name):
+    (folder / name).touch()
+    (folder / name).symlink_to((folder / name).rename(tmp_path / "private"))
+    with pytest.raises(InputError, match=f"{name} in .* outside that folder"):
+        locate(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("config.json", {"model_type": "novel", "model_file": "../private"}),
+        ("model.safetensors.index.json", {"weight_map": {"a": "../private"}}),
+        ("tokenizer_config.json", {"vocab_file": "../private"}),
+    ],
+)
+def test_a_file_that_names_an_outside_path_is_refused(tmp_path, folder, name, content):
+    (tmp_path / "private").touch()
+    (folder / name).write_text(json.dumps(content))
+    with pytest.raises(InputError, match="outside that folder"):
+        locate(str(folder), trust_remote_code=True)
+
+
+def test_links_to_a_folder_within_it_or_to_the_hubs_blobs_are_followed(tmp_path, folder, hub):
+    (folder / "LICENSE").symlink_to("config.json")
+    (tmp_path / "link").symlink_to(folder)
+    snapshot = locate(MODEL)
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer.json").symlink_to(snapshot / "tokenizer.json")
+    moved = shutil.copytree(tmp_path / "cache", tmp_path / "moved", symlinks=True)
+    for model in (tmp_path / "link", moved / snapshot.relative_to(tmp_path / "cache")):
+        assert locate(str(model)) == model
 
 
 def test_each_refusal_has_its_own_message(hub):

@@ -18,6 +18,7 @@ FIXTURE = Path(__file__).with_name("exports.json")
 def record(python):
     import pmetal  # noqa: F401  (loads BLAS, which has to come before MLX)
     from pmetal.export.export import export_run
+    from tests import tiny
     from tests.export import trained_runs
 
     with tempfile.TemporaryDirectory() as temporary:
@@ -31,7 +32,8 @@ def record(python):
         folder = trained_runs.make_peft_adapter(output.with_name("made-by-peft"))
         ours[folder.name], cases[folder.name] = trained_runs.logits_with(folder), {}
         command = [python, __file__, "--load", str(output.parent), json.dumps(trained_runs.IDS)]
-        theirs = json.loads(subprocess.check_output(command).splitlines()[-1])
+        bases = tiny.checkpoint().parent  # an export gives only the name of a local base
+        theirs = json.loads(subprocess.check_output(command, cwd=bases).splitlines()[-1])
     for name, case in cases.items():
         logits = theirs["logits"][name]
         print(f"{name}: largest error {abs(ours[name] - logits).max():.1e}")

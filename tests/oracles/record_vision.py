@@ -21,6 +21,7 @@ COMPLETION = (72, 105, 32, 116, 104, 101, 114, 101)
 def record(python):
     import pmetal  # noqa: F401  (loads BLAS, which has to come before MLX)
     from pmetal.export.export import export_run
+    from pmetal.models.record import TrainingRecord, write_record
     from tests import tiny_vision
 
     with tempfile.TemporaryDirectory() as temporary:
@@ -28,7 +29,7 @@ def record(python):
         for family in tiny_vision.FAMILIES:
             files, run = tiny_vision.model_files(family), Path(temporary, family)
             tiny_vision.save_adapter(run, tiny_vision.change_adapter(files.load()), files.folder)
-            (run / "config.toml").write_text("vlm = true")
+            write_record(run, TrainingRecord(model=str(files.folder), vlm=True))
             folders[family] = files.folder, export_run(run, "peft", run / "peft").output
         rows = [(problem.prompt, problem.images) for problem in tiny_vision.mixed_problems()]
         job = pickle.dumps((folders, rows))

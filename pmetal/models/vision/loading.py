@@ -1,15 +1,20 @@
-"""From a vision model's folder to a policy."""
+"""Loads a vision-language model as a policy."""
 
+import json
+import tempfile
 from pathlib import Path
 
+import mlx.nn as nn
 from mlx_vlm.utils import load_model
 
 from pmetal.config.sections import ModelSettings
 from pmetal.errors import InputError
-from pmetal.models import hub
 from pmetal.models.adapter import Adapter
+from pmetal.models.config import Config, mlx_config, text_config
+from pmetal.models.corrections import correct_model
+from pmetal.models.files import read_config
 from pmetal.models.layer_names import in_language_model
-from pmetal.models.loading import prepare_weights
+from pmetal.models.loading import LOAD_ERRORS, prepare_weights, warn_of_misreading
 from pmetal.models.lora import LoRAState
 from pmetal.models.policy import Policy
 from pmetal.models.vision.packed import PackedQwenVLModel, PackedVisionModel
@@ -18,7 +23,7 @@ from pmetal.models.vision.processors import Processor, QwenProcessor
 
 class VisionPolicy(Policy):
     def load_adapter(self, adapter: Adapter) -> None:
-        """Cached features are right only while the tower never changes."""
+        """Refuses an adapter for the vision tower, whose outputs are cached."""
         if outside := [layer for layer in adapter.layers if not in_language_model(layer)]:
             raise InputError(
                 f"The adapter changes {outside[0]}, but the vision tower stays frozen here. Merge "
@@ -30,22 +35,29 @@ class VisionPolicy(Policy):
 def load_vision_policy(
     folder: Path, settings: ModelSettings, processor: Processor, quantise: bool = False
 ) -> Policy:
-    """The frozen model, with no adapter. `quantise` takes its language model to 4 bits."""
+    """Loads the frozen model, with no adapter. `quantise` takes its language model to 4 bits."""
+    written = read_config(folder)
+    config = mlx_config(written, settings.model)
     try:
-        model = load_model(folder, lazy=True, trust_remote_code=settings.trust_remote_code)
-    except (ValueError, TypeError, KeyError, AttributeError, RuntimeError, OSError) as error:
+        model = _load_with_config(folder, config, settings.trust_remote_code)
+    except LOAD_ERRORS as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
             f"mlx-vlm cannot load {settings.model}: {reason} Use the model's original config.json, "
             "or download the files again if they are damaged."
         ) from None
-    config = hub.read_config(folder)
-    rotary = (config.get("text_config") or config).get("rope_parameters") or {}
-    if (theta := rotary.get("rope_theta")) not in (None, model.config.text_config.rope_theta):
-        raise InputError(
-            f"mlx-vlm does not read rope_parameters in the config.json of {settings.model}. "
-            f'Add "rope_theta": {theta} beside it.'
-        )
+    misread = [] if "rope_theta" in text_config(written) else ["rope_theta"]
+    warn_of_misreading("mlx-vlm", settings.model, misread, correct_model(model, config))
     prepare_weights(model, settings.dtype, model.language_model if quantise else None)
     network = PackedQwenVLModel if isinstance(processor, QwenProcessor) else PackedVisionModel
     return VisionPolicy(network(model, LoRAState(), processor))
+
+
+def _load_with_config(folder: Path, config: Config, trust_remote_code: bool) -> nn.Module:
+    """mlx-vlm takes its config only from a folder, so it gets one with links to the other files."""
+    with tempfile.TemporaryDirectory() as temporary:
+        for file in folder.iterdir():
+            if file.name != "config.json":
+                Path(temporary, file.name).symlink_to(file.absolute())
+        Path(temporary, "config.json").write_text(json.dumps(config))
+        return load_model(Path(temporary), lazy=True, trust_remote_code=trust_remote_code)

@@ -1,9 +1,8 @@
 """Runs a reward model in MLX. This is imported only in the reward model's own process."""
 
-import importlib
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,7 +10,10 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from pmetal.models import hub
+from pmetal.models.config import Config, mlx_config
+from pmetal.models.corrections import correct_model
 from pmetal.models.families import family_of
+from pmetal.models.loading import build_model
 from pmetal.records import Message
 from pmetal.rewards.model.encoders import EncoderClassifier
 from pmetal.rewards.model.inputs import Encoded, InputFormat
@@ -24,14 +26,11 @@ Request = tuple[str | list[Message], list[str]]  # a prompt and its completions
 class DecoderClassifier(nn.Module):
     """mlx-lm's trunk under the head that transformers calls `score`."""
 
-    def __init__(self, config: Mapping[str, Any], labels: int) -> None:
+    def __init__(self, config: Config, labels: int) -> None:
         super().__init__()
-        family = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
-        settings = {"tie_word_embeddings": True, **config}
-        if rope := config.get("rope_parameters"):  # where transformers 5 saves them
-            scaled = rope.get("rope_type", "default") != "default"
-            settings |= {"rope_theta": rope["rope_theta"], "rope_scaling": rope if scaled else None}
-        self.model = family.Model(family.ModelArgs.from_dict(settings)).model
+        whole = build_model(config)
+        correct_model(whole, config)
+        self.model = whole.model
         self.score = nn.Linear(config["hidden_size"], labels, bias=False)
         self.pad = config.get("pad_token_id")
 
@@ -53,7 +52,7 @@ def load(folder: Path, template: str | None, max_length: int) -> Callable[[Reque
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from transformers import AutoTokenizer
 
-    config = hub.read_config(folder)
+    config = mlx_config(hub.read_config(folder))
     model = _load_model(folder, config)
     limit = min(max_length, config.get("max_position_embeddings") or max_length)
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -75,7 +74,7 @@ def load(folder: Path, template: str | None, max_length: int) -> Callable[[Reque
     return score
 
 
-def _load_model(folder: Path, config: dict[str, Any]) -> nn.Module:
+def _load_model(folder: Path, config: Config) -> nn.Module:
     weights: dict[str, Any] = {}
     for file in hub.weight_files(folder):
         weights |= cast(dict[str, mx.array], mx.load(str(file)))

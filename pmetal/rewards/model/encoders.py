@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from pmetal.errors import InputError
+from pmetal.models.families import family_of
 
 _ACTIVATIONS = {
     "gelu": nn.gelu,
@@ -15,13 +16,6 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": nn.gelu_approx,
     "relu": nn.relu,
     "silu": nn.silu,
-}
-_DISTILBERT_SETTINGS = {
-    "hidden_size": "dim",
-    "intermediate_size": "hidden_dim",
-    "num_attention_heads": "n_heads",
-    "num_hidden_layers": "n_layers",
-    "hidden_act": "activation",
 }
 _RENAMES = [
     (r"^(distil)?bert\.", ""),
@@ -46,8 +40,9 @@ class EncoderClassifier(nn.Module):
     def __init__(self, config: Mapping[str, Any], labels: int) -> None:
         super().__init__()
         self.is_bert = config["model_type"] == "bert"
-        if not self.is_bert:
-            config = {**config, **{k: config[v] for k, v in _DISTILBERT_SETTINGS.items()}}
+        config = {**config, **{k: config[v] for k, v in family_of(config).renamed_keys.items()}}
+        if config.get("is_decoder"):
+            raise InputError("BERT with is_decoder is not supported. Use an encoder.")
         positions = config.get("position_embedding_type", "absolute")
         if positions != "absolute" or config["hidden_act"] not in _ACTIVATIONS:
             raise InputError(

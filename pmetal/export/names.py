@@ -1,0 +1,37 @@
+"""Replaces the user's paths and addresses with names, since an export may be published."""
+
+from pathlib import Path
+
+from pmetal.models.hub import is_hub_id
+from pmetal.models.record import TrainingRecord
+
+_ADDRESS = "URL"
+
+
+def public_record(record: TrainingRecord) -> TrainingRecord:
+    details, flags = dict(record.details), record.task_flags
+    if "dataset" in details:
+        details["dataset"] = public_name(str(details["dataset"]))
+    changes = {
+        "model": public_name(record.model),
+        "details": details,
+        "task_flags": list(map(_public_value, ["", *flags], flags)),
+    }
+    return record.model_copy(update=changes)
+
+
+def public_name(name: str) -> str:
+    """A Hub id stays whole, a path gives its last part, and an address gives a placeholder."""
+    if "://" in name:
+        return _ADDRESS
+    return name if is_on_hub(name) else Path(name).name or Path(name).resolve().name
+
+
+def is_on_hub(name: str) -> bool:
+    return "/" in name and is_hub_id(name) and not Path(name).exists()
+
+
+def _public_value(flag: str, value: str) -> str:
+    if flag == "--task-url":
+        return _ADDRESS
+    return public_name(value) if flag in ("--reward", "--reward-model") else value
