@@ -66,9 +66,9 @@ class Turn:
 
 
 def mean(values: Iterable[float | None]) -> float | None:
-    """The mean of the values that are not None, or None if there are none."""
+    """The mean of the values that are not None, or None. Its sum cannot overflow."""
     known = [value for value in values if value is not None]
-    return statistics.fmean(known) if known else None
+    return float(statistics.mean(known)) if known else None
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:

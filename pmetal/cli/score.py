@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from pmetal.cli.options import print_json, settings_command
 from pmetal.config.commands import ScoreSettings
-from pmetal.rollout.metrics import exact_mean
+from pmetal.records import mean
 
 if TYPE_CHECKING:
     from pmetal.commands.score import ScoredRow
@@ -29,7 +29,7 @@ def score(settings: ScoreSettings, as_json: bool) -> None:
         | ({"failures": dict(row.score.failures)} if row.score.failures else {})
         for row in rows
     ]
-    print_json({"reward_mean": exact_mean(row.score.total for row in rows), "rows": listed})
+    print_json({"reward_mean": mean(row.score.total for row in rows), "rows": listed})
 
 
 def _print_table(rows: "list[ScoredRow]") -> None:
@@ -41,9 +41,9 @@ def _print_table(rows: "list[ScoredRow]") -> None:
     names = list(rows[0].score.terms) if rows else []
     table = Table(box=None, show_footer=True)
     table.add_column("row", f"mean of {len(rows)}")
-    table.add_column("reward", figure(exact_mean(row.score.total for row in rows)), justify="right")
+    table.add_column("reward", figure(mean(row.score.total for row in rows)), justify="right")
     for name in names:
-        average = exact_mean(row.score.terms[name] for row in rows)
+        average = mean(row.score.terms[name] for row in rows)
         table.add_column(inert(name), figure(average), justify="right")
     graded = "accuracy" in names
     for title in ("extracted", "gold") if graded else ():

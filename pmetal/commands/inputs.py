@@ -21,8 +21,7 @@ _MEASURED = 256  # prompts: the longest by their text, and as many spread over t
 
 
 def read_rows(settings: InputSettings, **options: Any) -> Dataset:
-    is_raw = settings.chat_template == "none"
-    return load_dataset(settings.section(DataSettings), is_raw=is_raw, **options)
+    return load_dataset(settings.section(DataSettings), **options)
 
 
 def has_gold(problems: Sequence[Problem]) -> bool:

@@ -60,9 +60,7 @@ def score_saved(settings: ScoreSettings) -> list[ScoredRow]:
 
 
 def _read(settings: ScoreSettings) -> Iterator[tuple[Problem, Completion]]:
-    recogniser = Recogniser(
-        ColumnFlags(settings.prompt_column, settings.response_column), verbatim=True
-    )
+    recogniser = Recogniser(ColumnFlags(settings.prompt_column, settings.response_column))
     faults = []
     for origin, row, locate in open_source(settings.section(DataSettings)).entries:
         try:
@@ -123,7 +121,9 @@ def _groups(rows: list[tuple[Problem, Completion]]) -> Iterator[tuple[Group, lis
     for _, alike in itertools.groupby(rows, key=lambda row: row[0].columns):
         while members := list(itertools.islice(alike, _LARGEST_GROUP)):
             problem = members[0][0]
-            text = problem.prompt if isinstance(problem.prompt, str) else ""
+            last = problem.messages[-1]
+            is_continued = isinstance(problem.prompt, str) or last["role"] == "assistant"
+            text = conversation.text_of(last["content"]) if is_continued else ""
             prompt = Prompt((), text, opens_thinking=bool(_OPENS_THINKING.search(text)))
             group = Group(problem, prompt, tuple(completion for _, completion in members))
             yield group, [member.origin for member, _ in members]

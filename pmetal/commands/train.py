@@ -103,7 +103,8 @@ def _within_context(dataset: Dataset, model: ModelFiles) -> Dataset:
         return dataset
 
     def is_long(problem: Problem) -> bool:
-        text = str([problem.messages, problem.tools, problem.continuation, problem.gold])
+        replies = problem.continuation, problem.thinking, problem.reply or problem.gold
+        text = str([problem.messages, problem.tools, replies])
         # A token is a byte or more, and a template adds far less than this to a row.
         if len(text.encode(errors="replace")) + _TEMPLATE_TOKENS < limit and not problem.images:
             return False

@@ -86,7 +86,7 @@ def _cannot_resume(config: Path) -> str:
 
 
 def to_plain(settings: Section) -> dict[str, Any]:
-    """The settings as config.toml stores them. Rows and functions given in Python are only named."""
+    """The settings as config.toml stores them. Rows and functions from Python are only named."""
     values = {name: value for name, value in settings if name not in _NOT_SAVED}
     if isinstance(settings, ObjectiveSettings):
         values |= asdict(settings.objective)

@@ -34,13 +34,11 @@ def load_dataset(
     *,
     held_out: str | list[Row] | None = None,
     default_splits: tuple[str, ...] = ("train",),
-    is_raw: bool = False,
 ) -> Dataset:
     """Reads `settings.dataset`, or else the test or validation split of `held_out`.
 
     A source's name may end in a split, as `org/name:test[:50]` does.
     """
-    del is_raw  # a prompt keeps its white space either way, and `Chat` trims it
     source = open_source(settings, held_out, default_splits)
     recogniser = Recogniser(ColumnFlags(settings.prompt_column, settings.response_column))
     bad_rows = _BadRows(settings.skip_bad_rows)

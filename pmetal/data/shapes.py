@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import InitVar, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from pmetal.data import conversation
@@ -36,7 +36,6 @@ class Recogniser:
     """Makes a problem of each row of one dataset, and records which columns it used."""
 
     flags: ColumnFlags
-    verbatim: InitVar[bool] = True  # ignored: a prompt always keeps its white space
     uses: ColumnUses = field(default_factory=ColumnUses)
     _letters: GoldLetters = field(default_factory=GoldLetters)
 

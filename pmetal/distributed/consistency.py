@@ -1,7 +1,7 @@
 """Checks that all ranks have the same inputs, without which their summed gradient is wrong."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import mlx.core as mx
@@ -10,7 +10,6 @@ import numpy as np
 from pmetal.distributed.world import World
 from pmetal.errors import InputError
 from pmetal.models.tensors import Tensors
-from pmetal.records import Problem
 
 
 def check_same(world: World, own: Mapping[str, Any]) -> None:
@@ -23,11 +22,6 @@ def check_same(world: World, own: Mapping[str, Any]) -> None:
                     f"The ranks differ in {name}: {first.get(name)} on rank 0, {other.get(name)} "
                     f"on rank {rank}. Give every machine the same files and flags."
                 )
-
-
-def digest_of_rows(problems: Sequence[Problem]) -> str:
-    rows = [(problem.messages, problem.tools, problem.gold) for problem in problems]
-    return hashlib.sha256(ascii(rows).encode()).hexdigest()[:16]
 
 
 def digest_of_tensors(tensors: Tensors) -> str:

@@ -15,6 +15,7 @@ def public_record(record: TrainingRecord) -> TrainingRecord:
     changes = {
         "model": public_name(record.model),
         "details": details,
+        "problem_hashes": None,  # they would let anyone test a guess at a private prompt
         "task_flags": list(map(_public_value, ["", *flags], flags)),
     }
     return record.model_copy(update=changes)

@@ -70,7 +70,7 @@ def check_links(folder: Path) -> None:
     """Applies `inside` to each file that pmetal, transformers or MLX could read for this model."""
     patterns = (*_READ_PATTERNS, *_COPIED_PATTERNS)
     names = [str(file.relative_to(folder)) for p in patterns for file in folder.glob(p)]
-    names += [read_optional(folder, "config.json").get("model_file"), *indexed_files(folder)]
+    names += [read_optional(folder, "config.json").get("model_file") or "", *indexed_files(folder)]
     tokenizer = read_optional(folder, "tokenizer_config.json")
     named = [*map(tokenizer.get, _TOKENIZER_PATH_KEYS), *tokenizer.get("fast_tokenizer_files", ())]
     # Many tokenizers still name a file on the machine that saved them, which is harmless.

@@ -7,7 +7,6 @@ then removes the markers, and tokenises the text around them without matching ad
 
 import re
 from collections.abc import Collection, Sequence
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from pmetal.errors import InputError
 from pmetal.models.hub import read_optional
 
 THINK, END_THINK = "<think>", "</think>"
-_FIRST_MARK = 0xF0000  # in a private use area of Unicode
+_MARKS = range(0xF0000, 0x110000)  # Unicode's private use planes
 _PIECE = 8192  # characters that `surely_over` tokenises at a time
 SEAM_TOKENS = 8  # the most tokens that cutting a text in two, or joining two texts, can add
 
@@ -73,7 +72,9 @@ class Vocabulary:
         text = "\0".join(_strings(value))
         if not self.control_pattern.search(text):
             return value, ""
-        mark = next(chr(code) for code in count(_FIRST_MARK) if chr(code) not in text)
+        used = set(text)
+        if not (mark := next((chr(code) for code in _MARKS if chr(code) not in used), "")):
+            raise InputError("The text holds every private-use character. Remove some of them.")
         return self._marked(value, mark), mark
 
     def encode(self, text: str, mark: str = "") -> list[int]:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from pmetal.objective.advantages import has_spread
-from pmetal.records import Metrics, ScoredGroup
+from pmetal.records import Metrics, ScoredGroup, mean
 
 # The names that the log itself uses, whether or not a given run or step writes them.
 _RESERVED_NAMES = {
@@ -25,12 +25,6 @@ def user_metric_name(name: str) -> str:
     return f"custom/{name}" if is_reserved else name
 
 
-def exact_mean(values: Iterable[float | None]) -> float | None:
-    """Returns the mean of the values that are not None. Its sum is exact, so it cannot overflow."""
-    known = [value for value in values if value is not None]
-    return float(statistics.mean(known)) if known else None
-
-
 def _standard_deviation(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     try:
@@ -44,20 +38,18 @@ def group_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
     completions = [c for scored in groups for c in scored.group.completions if c.turns]
     logged = dict.fromkeys(name for scored in groups for name in scored.metrics)
     metrics: Metrics = {
-        "reward": exact_mean(score.total for score in scores),
+        "reward": mean(score.total for score in scores),
         "reward_std": _standard_deviation(score.total for score in scores),
-        "frac_reward_zero_std": exact_mean(
-            not has_spread([s.total for s in g.scores]) for g in groups
-        ),
-        "completions/mean_length": exact_mean(completion.length for completion in completions),
+        "frac_reward_zero_std": mean(not has_spread([s.total for s in g.scores]) for g in groups),
+        "completions/mean_length": mean(completion.length for completion in completions),
         "completions/max_length": max((c.length for c in completions), default=None),
-        "completions/clipped_ratio": exact_mean(completion.truncated for completion in completions),
+        "completions/clipped_ratio": mean(completion.truncated for completion in completions),
     }
     for name in dict.fromkeys(name for score in scores for name in score.terms):
         values = [score.terms.get(name) for score in scores]
-        metrics[f"rewards/{name}/mean"] = exact_mean(values)
+        metrics[f"rewards/{name}/mean"] = mean(values)
         metrics[f"rewards/{name}/std"] = _standard_deviation(values)
         metrics[f"rewards/{name}/failures"] = sum(name in score.failures for score in scores)
     return {
-        user_metric_name(name): exact_mean(g.metrics.get(name) for g in groups) for name in logged
+        user_metric_name(name): mean(g.metrics.get(name) for g in groups) for name in logged
     } | metrics

@@ -50,7 +50,8 @@ class RewardModel(Reward):
                 settings.reward_model_max_length,
             )
             await self._worker.start(f"reward model {self._name}")
-        request = (group.problem.prompt, [completion.text for completion in group.completions])
+        prompt = group.problem.messages if group.problem.system else group.problem.prompt
+        request = (prompt, [completion.text for completion in group.completions])
         try:
             return await self._worker.call(request, settings.reward_timeout)
         except CallError as error:
