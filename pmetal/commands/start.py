@@ -104,7 +104,13 @@ def build_loop(
         facts = run_facts(run, plan, world, folder)
         reporter.start({**facts, "kernels": registry.choices(), "version": __version__})
         assert constants.record
-        save = functools.partial(write_result, policy, constants.record, run.model.folder)
+        save = functools.partial(
+            write_result,
+            policy,
+            constants.record,
+            run.model.folder,
+            trust_remote_code=settings.trust_remote_code,
+        )
         writer = RunWriter(RunFolder(folder), reporter, save, constants, reference)
     updater = Updater(
         *(policy, optimiser, run.algorithm, world),

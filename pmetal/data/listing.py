@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
@@ -39,11 +39,14 @@ class Listing:
             return any(entry.get("config_name") == config for entry in self.configs)
         return any(config in PurePosixPath(file).parts[:-1] for file in self.files)
 
-    def shards(self, config: str | None, names: tuple[str, ...]) -> tuple[str, list[str]]:
+    def shards(
+        self, config: str | None, names: tuple[str, ...], are_alike: Callable[[str, str], bool]
+    ) -> tuple[str, list[str]]:
         """Returns the first split in `names` that exists, and its files in order.
 
         The dataset card decides if there is one, and otherwise the files' names do. A name may
-        also be that of one file, such as `train.jsonl`.
+        also be that of one file, such as `train.jsonl`. `are_alike` tells whether two files seem to
+        be parts of one table.
         """
         files = sorted(filter(_holds_rows, self.files), key=_natural_order)
         if not files:
@@ -68,6 +71,7 @@ class Listing:
             if not found and not declared and name not in STANDARD_NAMES:
                 found = [file for file in files if _mentions(file, [name])]
             if found:
+                found = self._without_others(split, found, are_alike)
                 return split, self._unambiguous(split, found)
         raise missing_split(self.name, names, splits)
 
@@ -88,6 +92,21 @@ class Listing:
                 "Choose one with --dataset-config."
             )
         return next(iter([*marked, *usual, *self.configs]), {})
+
+    def _without_others(
+        self, split: str, files: list[str], are_alike: Callable[[str, str], bool]
+    ) -> list[str]:
+        """Leaves out other tables that lie beside the files which are named for the split."""
+        named = [file for file in files if _mentions(file, SPLIT_WORDS.get(split, ()))]
+        others = [file for file in files if file not in named]
+        if not named or not others or any(are_alike(named[0], file) for file in others):
+            return files
+        log.warning(
+            "%s: leaving out %.300r, which is not named for the split %r. To read such a file, "
+            "name it with --split.",
+            *(self.name, others, split),
+        )
+        return named
 
     def _unambiguous(self, split: str, files: list[str]) -> list[str]:
         """Refuses files that are not the shards of one set, and reads each in only one format."""

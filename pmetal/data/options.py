@@ -13,7 +13,7 @@ from pmetal.data.rows import BadRow
 from pmetal.errors import InputError
 from pmetal.records import ASK_FOR_LETTER
 
-_QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
+_QUOTED = re.compile(r"""'(?>(?:[^'\\\n]|\\.)*)'|"(?>(?:[^"\\\n]|\\.)*)\"""")
 _NUMPY_LIST = re.compile(rf"\[(?:(?:{_QUOTED.pattern})\s+)+(?:{_QUOTED.pattern})\]")
 _LETTERED_TEXT = re.compile(r"\s*\(?a ?[).:].*\bb ?[).:]", re.IGNORECASE | re.DOTALL)
 

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from pmetal.config.sections import DataSettings
+from pmetal.data.columns import plain_name
 from pmetal.data.folder import DatasetFolder
 from pmetal.data.latex import restore_latex_in
 from pmetal.data.listing import Listing
@@ -85,11 +86,21 @@ def _open_named(
     def open_split(
         listing: Listing, fetch: Callable[[str], Path], locate: Callable[[str, str], Path]
     ) -> RowSource:
+        def columns(file: str) -> set[str]:
+            rows = (row for _, row in read(fetch(file), file) if isinstance(row, dict))
+            return set(map(plain_name, next(rows, ())))
+
+        def are_alike(first: str, second: str) -> bool:
+            if not path.is_dir():  # on the Hub the names decide, as in the `datasets` library
+                return False
+            fewer, more = sorted([columns(first), columns(second)], key=len)
+            return bool(fewer) and fewer <= more
+
         config = settings.dataset_config
         # --dataset-config is for the training set. A held-out source uses it only if it has it.
         if config and is_held_out and not listing.has_config(config):
             config = None
-        split, files = listing.shards(config, names)
+        split, files = listing.shards(config, names, are_alike)
         entries = (
             (origin, row, partial(locate, file))
             for file in files

@@ -28,7 +28,7 @@ from pmetal.models.tensors import Tensors, write_tensors
 def write_fused(
     folder: Path, source: Path, adapter: Adapter | None, dtype: str, *, for_hub: bool, qlora: bool
 ) -> float | None:
-    """Writes the weights and config.json, and returns the share of the update that rounding kept."""
+    """Writes the weights and config.json. Returns the share of the update that rounding kept."""
     config = mlx_config(hub.read_config(source))
     tensors, is_mlx = _read(source, config)
     if family_of(config).offset_norms and not is_mlx:

@@ -26,9 +26,8 @@ def write_peft(
         )
     if qlora or "quantization" in config:
         logger.warning(
-            "The adapter was trained on quantised weights, but PEFT will apply it to unquantised ones. "
-            ""
-            "--format hf keeps the weights that it was trained on."
+            "The adapter was trained on quantised weights, but PEFT will apply it to unquantised "
+            "ones. --format hf keeps the weights that it was trained on."
         )
 
     tensors, targets = {}, set()

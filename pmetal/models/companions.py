@@ -4,7 +4,6 @@ They are the base model's, changed so that other programs prompt the model as it
 """
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -110,7 +109,7 @@ def _without_paths(config: Config) -> Config:
     """Drops the keys in which transformers notes where the files were when it saved them."""
 
     def is_path(key: str, value: Any) -> bool:
-        is_absolute = isinstance(value, str) and os.path.isabs(os.path.expanduser(value))
+        is_absolute = isinstance(value, str) and value.startswith(("/", "~"))
         return key == "_name_or_path" or (is_absolute and key.endswith(("_path", "_file", "_dir")))
 
     return {

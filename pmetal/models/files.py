@@ -74,7 +74,7 @@ def check_links(folder: Path) -> None:
     tokenizer = read_optional(folder, "tokenizer_config.json")
     named = [*map(tokenizer.get, _TOKENIZER_PATH_KEYS), *tokenizer.get("fast_tokenizer_files", ())]
     # Many tokenizers still name a file on the machine that saved them, which is harmless.
-    names += [name for name in named if isinstance(name, str) and os.path.exists(folder / name)]
+    names += [n for n in named if isinstance(n, str) and os.access(folder / n, os.F_OK)]
     for name in filter(None, names):
         inside(folder, str(name))
 

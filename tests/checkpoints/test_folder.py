@@ -110,7 +110,7 @@ def test_overwrite_removes_all_that_a_full_run_copied_and_none_of_the_users_code
     copied = ["modeling_own.py", "own.tiktoken", "LICENSE"]
     for name in copied:
         (base / name).touch()
-    runs.start(tmp_path, model=str(base), train_mode="full", max_steps=1)
+    runs.start(tmp_path, model=str(base), train_mode="full", max_steps=1, trust_remote_code=True)
     assert all((tmp_path / "run" / name).exists() for name in copied)
     (tmp_path / "run/my_reward.py").touch()
     runs.start(tmp_path, overwrite=True, max_steps=1)

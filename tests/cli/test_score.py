@@ -59,7 +59,7 @@ def test_a_function_sees_the_columns_and_its_failure_is_listed(score, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "bad", [{}, {"completion": "4", "truncated": "perhaps"}, {"completion": "4", "answer": "{"}]
+    "bad", [{}, {"completion": "4", "truncated": "perhaps"}, {"completion": "4", "answer": "$$"}]
 )
 def test_a_bad_row_is_named_or_skipped(score, bad):
     rows = [{"answer": "4", "completion": "4"}, {"answer": "4"} | bad]

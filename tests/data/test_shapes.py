@@ -319,9 +319,8 @@ def test_any_row_is_refused_or_has_one_marker_for_each_image(column, prompt, res
 
 
 def test_public_datasets_load_with_no_flag(load, public_data):
-    gsm8k, math500, mathvision = (
-        load(public_data / name).problems for name in ("gsm8k", "math500", "mathvision")
-    )
+    gsm8k, mathvision = (load(public_data / name).problems for name in ("gsm8k", "mathvision"))
+    math500 = load(public_data / "math500", split="test").problems  # it has no training rows
     assert (len(gsm8k), len(math500), len(mathvision)) == (2000, 200, 10)
     assert all(p.columns["answer"].endswith(f"#### {p.gold}") for p in gsm8k)
     assert not any("<<" in p.thinking for p in gsm8k)

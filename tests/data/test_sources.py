@@ -147,6 +147,13 @@ def test_an_ambiguous_folder_is_refused_with_its_files(load, save, tmp_path, fil
     assert prompts(load(tmp_path, split=path.name)) == "a"
 
 
+def test_another_table_beside_the_split_is_left_out_and_named(load, save, tmp_path, caplog):
+    save("train.jsonl", lines("a"))
+    save("samples.jsonl", '{"question": "b", "sample": "c"}')
+    assert prompts(load(tmp_path)) == "a"
+    assert "leaving out ['samples.jsonl']" in caplog.text
+
+
 @pytest.mark.parametrize(
     "files",
     [

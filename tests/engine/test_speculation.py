@@ -131,4 +131,6 @@ def test_a_model_that_cannot_speculate_says_so_in_one_line(family, notice, caplo
         engine = build_engine(policy, chat, ServeSettings(model=model, speculative=True), Budget())
     finish(engine, requests(size=1))
     assert engine.counts.drafted == 0
-    assert [notice in message for message in caplog.messages] == [True]
+    assert [notice in message for message in caplog.messages if "speculat" in message.lower()] == [
+        True
+    ]

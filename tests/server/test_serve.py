@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 from pmetal.cli.main import main
 from pmetal.commands import serve
+from pmetal.commands.inheriting import inherit
 from pmetal.config.commands import ServeSettings
 from pmetal.config.resolve import resolve
 from pmetal.config.sections import PromptSettings
@@ -186,7 +187,7 @@ def test_a_missing_extra_is_named(monkeypatch, tmp_path, command):
 def test_a_run_is_served_as_it_was_loaded_and_prompted(tmp_path):
     saved = 'model = "m"\ntrain_mode = "qlora"\nsystem_prompt = "S"\nmax_seq_len = 9\nvlm = false'
     (tmp_path / "config.toml").write_text(saved)
-    settings = resolve(ServeSettings, {"adapter": tmp_path})
+    settings = resolve(ServeSettings, {"adapter": tmp_path}, inherit=inherit)
     assert (settings.model, settings.quantise, settings.system_prompt) == ("m", True, "S")
     assert settings.max_seq_len == 8192
 

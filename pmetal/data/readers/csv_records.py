@@ -62,7 +62,8 @@ def read_records(lines: Iterator[str], delimiter: str, number: int) -> Iterator[
             parsed = [("".join(consumed), cells)]
         for text, cells in parsed:
             if isinstance(cells, list):
-                cells = [cell if cell == cell.strip() else _trimmed(cell, text) for cell in cells]
+                is_padded = header is None or f" {delimiter}" in header.text
+                cells = [c if c == c.strip() else _trimmed(c, text, is_padded) for c in cells]
                 if has_stray_quote and _has_unopened_quote(cells, text):
                     cells = BadRow(_UNOPENED)
             is_blank = isinstance(cells, list) and not any(map(str.strip, cells))
@@ -91,11 +92,17 @@ def _parse(lines: Iterator[str], delimiter: str, consumed: list[str]) -> list[st
         return split_loosely(consumed[0], delimiter)
 
 
-def _trimmed(cell: str, text: str) -> str:
-    """Strips a cell's white space, unless it was quoted or is the start of a LaTeX command."""
-    if '"' + cell.replace('"', '""') + '"' in text and not cell.isspace():
+def _trimmed(cell: str, text: str, is_padded: bool) -> str:
+    """Strips an unquoted cell's leading space, and its trailing space if the columns are padded.
+
+    CSV writers do not quote a cell for its trailing space, so elsewhere that is part of the text.
+    """
+    if cell.isspace():
+        return ""
+    if '"' + cell.replace('"', '""') + '"' in text:
         return cell
-    return cell.rstrip() if restore_latex(cell)[0] == "\\" else cell.strip()
+    cell = cell.rstrip() if is_padded else cell
+    return cell if restore_latex(cell)[0] == "\\" else cell.lstrip()
 
 
 def _has_unopened_quote(cells: list[str], text: str) -> bool:
@@ -127,16 +134,20 @@ def _are_rows(lines: list[str], cells: list[str] | BadRow, header: Record, delim
 
     if len(rows) < 2 or not (is_row(rows[0]) and is_row(rows[-1])):
         return False
-    if sum(map(is_row, rows)) < 0.8 * len(rows):
-        return False
+    ends_in_inches = any(re.search(r'\d"$', cell) for cell in rows[-1][:-1])
+    if sum(map(is_row, rows)) < 0.8 * len(rows):  # the rows between may be damaged too
+        return ends_in_inches and _has_number_column([rows[0], rows[-1]])
     swallowed = (len(rows) - 1) * (width - 1)  # delimiters
     if len(cells) != width or (swallowed >= 3 and not is_spaced):
         return True
     # One or two delimiters inside a cell are common, so these need more evidence.
     if re.search(r"\d,\d{3}\b", lines[0]):
         return False
-    ends_in_inches = any(re.search(r'\d"$', cell) for cell in rows[-1][:-1])
-    return (ends_in_inches and " " not in rows[0][-1].strip()) or any(
+    return (ends_in_inches and " " not in rows[0][-1].strip()) or _has_number_column(rows)
+
+
+def _has_number_column(rows: list[list[str]]) -> bool:
+    return any(
         all(_NUMBER.fullmatch(cell.strip('" ')) for cell in column)
         for column in zip(*rows, strict=False)
     )

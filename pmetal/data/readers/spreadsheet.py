@@ -38,18 +38,18 @@ _MAYBE_LIST = re.compile(r"\d+,(0|[1-9]\d*)")
 
 def check_prompt(cell: str) -> None:
     """Refuses a prompt that a spreadsheet took for a formula."""
-    if _ERROR.fullmatch(cell):
+    if _ERROR.fullmatch(cell.strip()):
         raise BadRow(f"the prompt is a spreadsheet's error, {cell}")
 
 
 def is_total(cells: list[str]) -> bool:
     """Tells whether a row is a summary: a label such as "Total", and otherwise only numbers."""
-    label, *rest = filter(None, cells)
+    label, *rest = filter(None, map(str.strip, cells))
     return bool(_TOTAL.fullmatch(label)) and all(map(_QUANTITY.fullmatch, rest))
 
 
 def is_number(cell: str) -> bool:
-    return bool(_QUANTITY.fullmatch(cell))
+    return bool(_QUANTITY.fullmatch(cell.strip()))
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ class AnswerFormat:
         for match in filter(None, map(_QUANTITY.fullmatch, answers)):
             if not _is_ambiguous(match, delimiter == ";"):
                 digits = _ungrouped(match[2])
-                if _DECIMAL_COMMA.fullmatch(digits):
+                # Without a comma, 10.100.100.100 may as well be an IP address.
+                if _DECIMAL_COMMA.fullmatch(digits) and ("," in digits or delimiter == ";"):
                     marks.add(",")
                 elif _DECIMAL_POINT.fullmatch(digits):
                     marks.add(".")

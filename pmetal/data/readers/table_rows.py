@@ -119,7 +119,7 @@ class _Table:
         cells = record.cells
         if isinstance(cells, BadRow):
             return False
-        if cells == self._columns:
+        if (cells := list(map(str.strip, cells))) == self._columns:
             return True
         if any(map(set(map(str.lower, cells)).isdisjoint, self._known)):
             return False
@@ -174,7 +174,7 @@ class _Table:
         """Returns the text around an unquoted comma that seems to have split one cell in two."""
         spaced = _spaced_cells(text, cells)
         for i in spaced:
-            before, after = cells[i - 1], cells[i]
+            before, after = cells[i - 1].rstrip(), cells[i].rstrip()
             if i > self._last + 1 or i in self._usually_spaced or before.endswith((*"?.!:=",)):
                 continue
             is_answer_and_note = spreadsheet.is_number(before) and not spreadsheet.is_number(after)

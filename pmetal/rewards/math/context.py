@@ -37,7 +37,8 @@ _OPERATION = re.compile(
 )
 _REJECTED = re.compile(
     r"(?:[\s.,;?]*(?:but |no, )?(?:that|this|which))? ?(?:is|was|would be)"
-    r"(?: wrong| incorrect| too (?:small|large|big|low|high)|(?: not|n['’]t) (?:right|correct|it|the answer))"
+    r"(?: wrong| incorrect| too (?:small|large|big|low|high)"
+    r"|(?: not|n['’]t) (?:right|correct|it|the answer))"
     r"| ?can(?:not|['’]t) be\b| ?(?:[<>≤≥≠]|!=|\\(?:[lg]eq?|neq?)\b|(?:[+/^×]|\\times) ?\d)"
     r"|\? ?no\b| ?(?:squared|cubed|factorial|and a half|below zero)\b"
     r"|(?: \w+)?,? or (?:more|less|fewer|greater|higher|lower|so|not|something)\b(?! \w+ly)",
@@ -60,6 +61,7 @@ _DOUBT_AFTER = re.compile(
     re.I,
 )
 _STATED = re.compile(r"\banswer is:? $")
+_CONTINUES = re.compile(r"[\w=≈]")
 _ALSO_POSSIBLE = re.compile(r"(?<= )(\S{1,40}) (?:is|would be) also (?:possible|right|correct)")
 _WORD_ANSWER = re.compile(r"\(?[A-Z]\b(?!['’]| [a-z])\)?|[\w-]+(?=[$*)]*(?:[.?!\n]|$))")
 _UNIT = re.compile(r"[$ ]*([a-z]*)")
@@ -112,7 +114,8 @@ def _values_before(before: str, unit: str) -> list[TextSpan]:
         return expressions(before[: doubt.start()])[-1:]
     # A plain "or" may only continue a calculation, as in "2x = 10, or x = 5".
     for value in expressions(before)[-1:]:
-        if _STATED.search(before, 0, value.start) and not re.search(r"\w", before[value.end :]):
+        # "The answer is 3, \boxed{5}" gives two values, and "is 2 + 3 = \boxed{5}" gives one.
+        if _STATED.search(before, 0, value.start) and not _CONTINUES.search(before, value.end):
             return [value]
         link = _OR_BEFORE.fullmatch(before, value.end)
         if not link or (link["unit"] or unit) != unit or not quantity(tidy(value.text)):

@@ -30,7 +30,10 @@ _EXPRESSION = (
 )
 # A name with digits, such as H2O, x_2 or COVID-19, is consumed so that its digits are no number.
 _NAME = r"(?<![\\A-Za-z])(?!sqrt|log|ln|sin|cos|tan)(?:[A-Z]|[A-Za-z]{2,30}-?|[A-Za-z]{1,30}_)\d\w*"
-_MATHS = re.compile(rf"(?P<delimited>{_DISPLAY}|{_INLINE})|(?P<name>{_NAME})|{_EXPRESSION}", re.S)
+_TAG = r"</?(?:[biup]|em|strong)>"  # consumed too, or <b>4 would be the inequality b > 4
+_MATHS = re.compile(
+    rf"(?P<delimited>{_DISPLAY}|{_INLINE})|(?P<name>{_NAME}|{_TAG})|{_EXPRESSION}", re.S
+)
 _INEQUALITIES = ("<", ">", "<=", ">=", "≤", "≥", "!=", "≠")
 _VALUE = re.compile(r"\d|\\pi|π")
 _ASIDE = re.compile(r"[(\[].*[a-z]{2}.*[)\]]")

@@ -146,14 +146,15 @@ def test_an_adapter_on_the_tower_is_refused():
         model_files("qwen2_vl").load().load_adapter(Adapter(weights, 1.0))
 
 
-def test_a_rotary_base_that_mlx_vlm_would_ignore_is_refused(tmp_path):
+def test_a_rotary_base_that_mlx_vlm_would_ignore_is_read(tmp_path, caplog):
     folder = shutil.copytree(checkpoint("idefics3"), tmp_path / "saved")
     config = json.loads((folder / "config.json").read_text())
     text = config["text_config"]
     text["rope_parameters"] = {"rope_theta": text.pop("rope_theta")}
     (folder / "config.json").write_text(json.dumps(config))
-    with pytest.raises(InputError, match='Add "rope_theta": 100'):
-        model_files("idefics3", model=str(folder)).load()
+    loaded = model_files("idefics3", model=str(folder)).load()
+    assert loaded.model.language_model.layers[0].self_attn.rope.base == 100
+    assert "mlx-vlm alone would misread" in caplog.text
 
 
 def test_the_feature_cache_drops_the_least_recently_used_to_stay_within_its_bound():
