@@ -113,7 +113,16 @@ class Group:
     prompt: Prompt
     completions: tuple[Completion, ...]
     draw: Draw = Draw(0, 0)
-    policy_version: int = 0  # how many steps had finished when the group was sampled
+    policy_version: int = 0  # how many steps had finished when its first token was sampled
+    # With partial rollouts, how many of its tokens each later policy version sampled.
+    later_tokens: Mapping[int, int] = field(default_factory=dict)
+
+    def stale_tokens(self, policy_version: int) -> int:
+        """How many of its tokens an older policy than this one sampled."""
+        if self.policy_version == policy_version:
+            return 0
+        sampled = sum(completion.length for completion in self.completions)
+        return sampled - self.later_tokens.get(policy_version, 0)
 
     @property
     def tokens(self) -> int:

@@ -30,7 +30,7 @@ from pmetal.rewards.scorer import Scorer
 from pmetal.rollout.collector import Collector
 from pmetal.rollout.source import DatasetSource, GroupSource
 from pmetal.server import require_http
-from pmetal.training.rl import RolloutBuffer
+from pmetal.training.rl import Lookahead, RolloutBuffer
 
 logger = logging.getLogger(__name__)
 
@@ -131,8 +131,9 @@ def _buffer(
     total_steps: int,
 ) -> RolloutBuffer:
     source = make_groups(engine, key_of(settings.seed, "train"))
-    collector, dynamic = (
-        Collector(source, scorer, world, total_steps),
-        settings.objective.dynamic_sampling,
-    )
-    return RolloutBuffer(collector, settings.prompts_per_step, settings.lag, dynamic, settings.seed)
+    collector = Collector(source, scorer, world, total_steps)
+    lookahead = Lookahead(settings.lag, finished=settings.lag)
+    if settings.partial_rollouts:  # with --async-rewards, the next step is scored during the update
+        lookahead = Lookahead(settings.lag, int(settings.async_rewards), total_steps)
+    prompts, dynamic = settings.prompts_per_step, settings.objective.dynamic_sampling
+    return RolloutBuffer(collector, prompts, lookahead, dynamic, settings.seed)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pmetal.config.commands import ModelCommandSettings
 from pmetal.config.sections import (
+    AsyncSettings,
     EngineSettings,
     ModelSettings,
     ObjectiveSettings,
@@ -56,6 +57,7 @@ def describe_workload(
         adapter_parameters=loaded,
         copies_weights=is_full and bool(getattr(settings, "beta", 0)),
         is_multi_turn=getattr(settings, "dataset", None) is None,
+        evaluates=bool(getattr(settings, "eval_dataset", None)),
         reward_model_bytes=reward_model_bytes(rewards),
         vision=VisionShape.read(folder, model, vision.max_image_size) if vision.vlm else None,
     )
@@ -97,7 +99,9 @@ def _rollout_cost(
     positions = 1 + engine.speculative_draft_tokens * drafts
     # Any request to a server may ask for top-k or top-p.
     sorts_logits = settings.command == "serve" or sampling.top_p < 1 or sampling.top_k > 0
-    return RolloutCost(tuple(models), batch, engine.grpo_kv_bits, positions, sorts_logits)
+    ahead = settings.section(AsyncSettings)
+    lag = ahead.lag if ahead.partial_rollouts else 0
+    return RolloutCost(tuple(models), batch, engine.grpo_kv_bits, positions, sorts_logits, lag)
 
 
 def _remedies(workload: Workload, plan: MemoryPlan, settings: ModelCommandSettings) -> list[str]:
@@ -112,6 +116,7 @@ def _remedies(workload: Workload, plan: MemoryPlan, settings: ModelCommandSettin
         "--quantise": not update and not model.is_quantised,
         "--dtype bfloat16": model.width == 4,
         "--gradient-checkpointing auto": in_update and update and update.recompute is False,
+        "dropping --partial-rollouts": workload.rollout and workload.rollout.lag,
         "--grpo-kv-bits 8": in_rollout and has_plain_kv,
         f"a --max-completion-length below {batch.completion_tokens}": (
             in_rollout or (in_update and settings.command == "grpo")

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,11 @@ from pmetal.commands.loading import load_model
 from pmetal.commands.prepared import PreparedRun, RunStart
 from pmetal.config.folders import CONFIG_FILE
 from pmetal.config.resolve import to_plain
-from pmetal.config.sections import SamplingSettings, WatchSettings, WeightSettings
+from pmetal.config.sections import AsyncSettings, SamplingSettings, WatchSettings, WeightSettings
 from pmetal.distributed.consistency import check_same, digest_of_tensors
 from pmetal.distributed.world import World
 from pmetal.engine.engine import Engine
+from pmetal.engine.scheduler import Budget
 from pmetal.errors import InputError
 from pmetal.evaluation.evaluator import Evaluator, supervised_losses
 from pmetal.evaluation.overlap import ProblemHashes
@@ -75,13 +77,11 @@ def build_loop(
         reference = policy.reference if start.adapter else None
         weights = _restore(policy, checkpoint)
         optimiser = Optimiser(weights, settings.section(WeightSettings), run.total_steps)
-        engine = build_engine(
-            policy, run.model.chat, settings, plan.rollout, run.model.context_length
-        )
+        engine, eval_engine = _engines(run, policy, plan.rollout)
         source = run.make_source(engine, run.total_steps)
         if checkpoint:
             source.restore(checkpoint.state.step_source)
-        evaluator = _evaluator(run, policy, engine, world)
+        evaluator = _evaluator(run, policy, eval_engine, world)
         constants = _constants(run, fingerprint, policy, world.gather(plan.budget_bytes))
         if world.size > 1:
             adapter = reference and digest_of_tensors(reference)
@@ -123,6 +123,20 @@ def build_loop(
     intervals = settings.checkpoint_every, settings.checkpoint_minutes
     recorder = Recorder(writer, source, optimiser, state, *intervals)
     return Loop(source, updater, evaluator, recorder, stopper, settings.max_completion_length)
+
+
+def _engines(run: PreparedRun, policy: Policy, budget: Budget) -> tuple[Engine, Engine]:
+    """For training and for evaluation. They are one, unless sequences outlive a training step."""
+    settings, chat, context = run.settings, run.model.chat, run.model.context_length
+    if not settings.section(AsyncSettings).partial_rollouts:
+        engine = build_engine(policy, chat, settings, budget, context)
+        return engine, engine
+    slots = min(budget.max_seqs, run.batch.groups * run.batch.group_size)
+    undrafted = settings.model_copy(update={"draft_model": None})  # the plan has one copy of it
+    return (
+        build_engine(policy, chat, settings, replace(budget, max_seqs=slots), context),
+        build_engine(policy, chat, undrafted, budget, context),
+    )
 
 
 def _evaluator(run: PreparedRun, policy: Policy, engine: Engine, world: World) -> Evaluator | None:

@@ -103,6 +103,10 @@ class GrpoSettings(
             )
         if not self.task_url and (self.task_env or self.task_eval_seeds or self.callback_url):
             raise ValueError("--task-env, --task-eval-seeds and --callback-url need --task-url.")
+        if self.partial_rollouts and self.task_url:
+            raise ValueError(
+                "--partial-rollouts cannot pause an episode for an update. Drop it, or --task-url."
+            )
         if self.num_generations < 2:
             raise ValueError(
                 "--num-generations must be 2 or more: a completion's advantage is measured "

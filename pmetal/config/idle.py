@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 # Each list of settings applies only if one of the settings in its key is on.
 _NEEDS = {
     ("vlm",): ["max_image_size"],
-    ("async_rewards",): ["max_policy_age"],
+    ("async_rewards", "partial_rollouts"): ["max_policy_age"],
     ("speculative", "draft_model"): ["speculative_draft_tokens"],
     ("reward_model",): ["reward_model_weight", "reward_model_max_length", "reward_model_template"],
     ("task_url",): list(TaskSettings.model_fields),
@@ -37,9 +37,9 @@ def warn_of_idle(settings: Section) -> None:
 
 
 def _idle(settings: Section) -> Iterator[tuple[Iterable[str], str]]:
-    for lora_state, names in _NEEDS.items():
-        if not any(getattr(settings, switch, None) for switch in lora_state):
-            yield names, f"without {flag(lora_state[0])}"
+    for switches, names in _NEEDS.items():
+        if not any(getattr(settings, switch, None) for switch in switches):
+            yield names, f"without {' or '.join(map(flag, switches))}"
     if isinstance(settings, WeightSettings) and settings.train_mode == "full":
         yield ["lora_r", "lora_alpha", "lora_dropout", "lora_targets"], "with --train-mode full"
     if isinstance(settings, ObjectiveSettings) and settings.objective.updates_per_step == 1:

@@ -75,6 +75,7 @@ class GrpoKeywords(_Training, total=False):
     task_retries: int
     callback_host: str
     callback_url: str | None
+    partial_rollouts: bool
     async_rewards: bool
     max_policy_age: int
     reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]]

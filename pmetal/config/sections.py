@@ -316,16 +316,36 @@ class RewardSettings(Section):
 
 
 class AsyncSettings(Section):
-    """Asynchronous scoring"""
+    """Sampling ahead of training"""
 
+    partial_rollouts: bool = setting(
+        False,
+        "Fill the batch's free slots with the next steps' prompts. Unfinished completions go on "
+        "under the new weights.",
+    )
     async_rewards: bool = setting(
         False, "Sample the next steps' groups ahead, so that their scoring overlaps training."
     )
-    max_policy_age: int = setting(1, "How many steps sampling may run ahead of training.", ge=0)
+    max_policy_age: int = setting(
+        1,
+        "How many steps sampling may run ahead of training. With --partial-rollouts the default "
+        "is 2, or 3 if --async-rewards is on too.",
+        ge=0,
+    )
+
+    @model_validator(mode="after")
+    def _can_fill_the_batch(self) -> Self:
+        least = 1 + self.async_rewards
+        if self.partial_rollouts and "max_policy_age" not in self.model_fields_set:
+            self.__dict__["max_policy_age"] = least + 1  # the model is frozen
+        elif self.partial_rollouts and self.max_policy_age < least:
+            flags = "--partial-rollouts" + " with --async-rewards" * self.async_rewards
+            raise ValueError(f"{flags} needs a --max-policy-age of {least} or more. Raise it.")
+        return self
 
     @property
     def lag(self) -> int:
-        return self.max_policy_age if self.async_rewards else 0
+        return self.max_policy_age if self.async_rewards or self.partial_rollouts else 0
 
 
 class TaskSettings(Section):

@@ -58,6 +58,7 @@ class Engine:
     ) -> None:
         self.runner, self.scheduler = runner, Scheduler(budget)
         self.counts = Counts()
+        self.policy_version = 0  # how many training steps the weights have had
         self._stop_ids, self._speculation = stop_ids, speculation
         self._queued: _QueuedPass | None = None
 
@@ -67,7 +68,7 @@ class Engine:
 
     def submit(self, request: Request) -> Sequence:
         """Queues a request, at any time. Calls to `step` add tokens to the returned sequence."""
-        return self.scheduler.add(request)
+        return self.scheduler.add(request, self.policy_version)
 
     def cancel(self, seq: Sequence) -> None:
         if seq.finish is None:
@@ -90,8 +91,13 @@ class Engine:
         self.counts.seconds += time.perf_counter() - began
         return advanced
 
-    def restart(self) -> None:
-        """Resets the prefix cache and the statistics. Call it after the weights change."""
+    def restart(self, policy_version: int = 0) -> None:
+        """Resets the prefix cache and the statistics. Call it after the weights change.
+
+        Unfinished sequences go on under the new weights, with the KV that they have.
+        """
+        self._read_queued()  # the old weights sampled these
+        self.policy_version = policy_version
         self.runner.reset_prefix_cache()
         self.counts = Counts()
 
@@ -196,6 +202,7 @@ class Engine:
             raise not_finite(self.runner.network.model, "The model's logits")
         seq.ids.append(token)
         seq.logprobs.append(logprob)
+        seq.versions[self.policy_version] += 1
         self.counts.tokens += 1
         if token in self._stop_ids:
             self._finish(seq, "stop")

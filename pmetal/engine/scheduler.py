@@ -27,12 +27,14 @@ class Scheduler:
         self.budget = budget
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # in order of admission
-        self._prefixes: dict[Prompt, Prefix] = {}
+        self._prefixes: dict[tuple[Prompt, int], Prefix] = {}
 
-    def add(self, request: Request) -> Sequence:
+    def add(self, request: Request, policy_version: int = 0) -> Sequence:
+        """Requests share a prompt's KV only if they are made under the same weights."""
         room = self.budget.max_model_len - len(request.prompt.ids)
         request = replace(request, max_tokens=min(request.max_tokens, room))
-        prefix = self._prefixes.setdefault(request.prompt, Prefix(request.prompt))
+        key = request.prompt, policy_version
+        prefix = self._prefixes.setdefault(key, Prefix(*key))
         prefix.seqs += 1
         self.waiting.append(Sequence(request, prefix))
         return self.waiting[-1]
@@ -46,7 +48,7 @@ class Scheduler:
         (self.running if seq in self.running else self.waiting).remove(seq)
         seq.prefix.seqs -= 1
         if not seq.prefix.seqs:
-            del self._prefixes[seq.prefix.prompt]
+            del self._prefixes[seq.prefix.prompt, seq.prefix.policy_version]
 
     def needing_prefill(self) -> list[Prefix]:
         prefixes = dict.fromkeys(seq.prefix for seq in self.running)

@@ -1,5 +1,6 @@
 """The engine's records: requests, and the sequences that are sampled for them."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -31,6 +32,7 @@ class Prefix:
     """A prompt that waiting or running sequences use. They all share one copy of its KV."""
 
     prompt: Prompt
+    policy_version: int = 0  # when it was first asked for; its KV is never older than that
     seqs: int = 0  # how many sequences use it
     num_computed: int = 0  # how many of its tokens are prefilled
 
@@ -47,6 +49,7 @@ class Sequence:
     prefix: Prefix
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    versions: Counter[int] = field(default_factory=Counter)  # tokens, by the policy that sampled
     finish: Finish | None = None
 
     @property

@@ -25,10 +25,10 @@ def sample_all(
 ) -> Iterator[ScoredGroup]:
     """Yields a group for each problem, in order. Every call has the same sampling noise."""
     collector = Collector(source, scorer, world, total_steps)
-    source.engine.restart()
+    source.engine.restart(step)
     for first in range(0, len(source.problems), _AT_ONCE):
         numbers = range(first, min(first + _AT_ONCE, len(source.problems)))
-        pending = collector.submit([Draw(n, n) for n in numbers], step, step)
+        pending = collector.submit([Draw(n, n) for n in numbers], step)
         for group in pending:
             collector.sample([group])
             on_sampled(1)

@@ -129,6 +129,7 @@ class RolloutCost:
     kv_bits: int | None
     positions: int  # a sequence's tokens in one pass: 1, plus its draft tokens
     sorts_logits: bool  # for top-k or top-p
+    lag: int = 0  # with partial rollouts, the later steps whose sequences share the batch
 
     def token_bytes(self) -> float:
         return sum(model.kv_bytes(self.kv_bits) for model in self.models)
@@ -148,8 +149,14 @@ class RolloutCost:
         """Counts the running sequences as the scheduler does. They may span one extra prompt."""
         batch = self.batch
         prompts = min(seqs, batch.groups, math.ceil(seqs / batch.group_size) + 1)
+        if self.lag:  # a long sequence keeps its prompt while the others' slots are refilled
+            prompts = min(seqs + 1, batch.groups * (1 + self.lag))
         tokens = prompts * batch.prompt_tokens + seqs * batch.completion_tokens
         return tokens * self.token_bytes() + seqs * self.seq_bytes()
+
+    def paused(self, seqs: int) -> float:
+        """Counts the unfinished sequences that partial rollouts keep through the other phases."""
+        return self.storage(seqs) if self.lag else 0
 
     def peak(self, seqs: int) -> int:
         policy, prompt = self.models[0], self.batch.prompt_tokens

@@ -42,6 +42,7 @@ class Workload:
     adapter_parameters: int = 0  # of a loaded adapter, which stays in float32 as the reference
     copies_weights: bool = False  # for the reference, when all weights are trained
     is_multi_turn: bool = False  # later turns can reuse the KV of earlier ones
+    evaluates: bool = False  # on held-out problems, between steps
     reward_model_bytes: int = 0
     vision: VisionShape | None = None
 
@@ -126,26 +127,41 @@ def plan_memory(workload: Workload, budget_bytes: int) -> MemoryPlan:
 def _fit(workload: Workload, budget_bytes: int, held: dict[str, int], room: int) -> MemoryPlan:
     """Fits each phase into `room` bytes. A phase that cannot fit gets its smallest size."""
     model, update, rollout = workload.model, workload.update, workload.rollout
-    phases = {"loading": 2 * model.width * model.largest_tensor if model.is_quantised else 0}
+    loading = 2 * model.width * model.largest_tensor if model.is_quantised else 0
+    phases: dict[str, float] = {"loading": loading}
     budget, seqs, tokens, recompute, logit_rows = Budget(), 0, 0, False, 0
+    paused = 0.0
     if rollout:
         most = min(Budget.max_seqs, rollout.batch.groups * rollout.batch.group_size)
-        seqs = next((n for n in range(most, 0, -1) if rollout.peak(n) <= room), 1)
+        seqs = next((n for n in range(most, 0, -1) if _peak_with(workload, n) <= room), 1)
+        paused = rollout.paused(seqs)
         sizes = rollout.storage(seqs), rollout.token_bytes(), rollout.seq_bytes()
         budget = Budget(most, *sizes, Budget.prefill_tokens, held.get(_PREFIX_CACHE, 0))
-        phases["rollout"] = rollout.peak(seqs)
+        phases["rollout"] = rollout.peak(seqs) + paused * workload.evaluates
     if update:
         for logit_rows in _LOGIT_ROWS:  # a smaller chunk of logits is the last resort
             update = replace(update, logit_rows=logit_rows)
-            tokens, recompute = _choose_micro_batch(update, room)
-            phases["training_pass"] = update.training_pass(tokens, recompute)
+            tokens, recompute = _choose_micro_batch(update, int(room - paused))
+            phases["training_pass"] = update.training_pass(tokens, recompute) + paused
             if phases["training_pass"] <= room:
                 break
-        phases["optimiser_step"] = update.optimiser()
+        phases["optimiser_step"] = update.optimiser() + paused
 
     parts = {name: int(size) for name, size in (held | phases).items() if size}
     parts["buffer_cache"] = sum(_at_peak(parts).values()) // (device.CACHE_SHARE - 1)
     return MemoryPlan(budget_bytes, budget, tokens, recompute, logit_rows, seqs, parts)
+
+
+def _peak_with(workload: Workload, seqs: int) -> float:
+    """The least room in which `seqs` sequences run, and any paused ones outlast the update."""
+    rollout, update = workload.rollout, workload.update
+    assert rollout
+    if not (update and (paused := rollout.paused(seqs))):
+        return rollout.peak(seqs)
+    update = replace(update, logit_rows=_LOGIT_ROWS[-1])
+    smallest = update.training_pass(*_choose_micro_batch(update, room=0))
+    sampling = rollout.peak(seqs) + paused * workload.evaluates
+    return max(sampling, paused + max(smallest, update.optimiser()))
 
 
 def _largest_phase(parts: Mapping[str, int]) -> str:

@@ -114,7 +114,8 @@ class Health:
         if bits := config.get("grpo_kv_bits"):
             verb = "drop" if bits == 8 else "raise or drop"
             remedies.append(f"The sampler's cache has {bits} bits: {verb} --grpo-kv-bits.")
-        if config.get("async_rewards") and config.get("max_policy_age", 1):
+        runs_ahead = config.get("async_rewards") or config.get("partial_rollouts")
+        if runs_ahead and config.get("max_policy_age", 1):
             remedies.append("Samples come from an older policy: lower --max-policy-age.")
         if config.get("lora_dropout"):
             remedies.append("Only the trainer has dropout: lower --lora-dropout.")

@@ -38,13 +38,13 @@ class Collector:
         self._scorer, self._total_steps = scorer, total_steps
         self._sampling: dict[Draw, PendingGroup] = {}
 
-    def submit(self, draws: Sequence[Draw], step: int, policy_version: int) -> list[PendingGroup]:
+    def submit(self, draws: Sequence[Draw], step: int) -> list[PendingGroup]:
         groups = [PendingGroup(draw, step) for draw in draws]
         began = time.perf_counter()
         for pending in groups:
             if self.world.owns(pending.draw.number):
                 self._sampling[pending.draw] = pending
-                self.source.start(pending.draw, policy_version)
+                self.source.start(pending.draw)
         self.rollout_s += time.perf_counter() - began
         return groups
 
@@ -75,8 +75,8 @@ class Collector:
         """Gives the groups as JSON, for a checkpoint. All ranks must call this.
 
         A reward may hang, so a group that is not scored within moments is saved with no scores.
+        One that is still being sampled is saved as its draw alone.
         """
-        self.sample(groups)
         wait([pending.scoring for pending in groups if pending.scoring], _GRACE_S)
         own = {}
         for pending in groups:
@@ -87,7 +87,8 @@ class Collector:
             if scored:
                 own[str(pending.draw.number)] = encode(scored)
         saved = ChainMap(*self.world.gather(own))
-        return [saved[str(pending.draw.number)] for pending in groups]
+        draws = (pending.draw for pending in groups)
+        return [saved.get(str(d.number)) or {"group": {"draw": asdict(d)}} for d in draws]
 
     def restore(self, plain: Any, step: int) -> PendingGroup:
         """Reads a group that `save` gave. Scores that are missing or failed are computed again."""

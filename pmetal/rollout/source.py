@@ -1,6 +1,6 @@
 """Samples groups of completions: the interface, and its implementation for a dataset."""
 
-from collections import abc
+from collections import Counter, abc
 from typing import Protocol
 
 from pmetal.config.sections import SamplingSettings
@@ -17,7 +17,7 @@ class GroupSource(Protocol):
     problems: abc.Sequence[Problem]
     engine: Engine
 
-    def start(self, draw: Draw, policy_version: int) -> None:
+    def start(self, draw: Draw) -> None:
         """Starts sampling the group for `draw`. Several groups may be in progress at once."""
 
     def advance(self) -> list[Group]:
@@ -38,22 +38,22 @@ class DatasetSource:
     ) -> None:
         self.problems, self.engine = problems, engine
         self._chat, self._settings, self._size, self._key = chat, settings, group_size, key
-        self._open: dict[Draw, tuple[int, list[Sequence]]] = {}
+        self._open: dict[Draw, list[Sequence]] = {}
 
-    def start(self, draw: Draw, policy_version: int) -> None:
+    def start(self, draw: Draw) -> None:
         settings = self._settings
         prompt = self._chat.render(self.problems[draw.index])
         sampling = SamplingParams(settings.temperature, settings.top_k, settings.top_p)
         keys = (key_of(self._key, draw.number, n) for n in range(self._size))
         requests = (Request(prompt, key, settings.max_completion_length, sampling) for key in keys)
-        self._open[draw] = policy_version, [self.engine.submit(request) for request in requests]
+        self._open[draw] = [self.engine.submit(request) for request in requests]
 
     def advance(self) -> list[Group]:
         self.engine.step()
-        done = [draw for draw, (_, seqs) in self._open.items() if all(seq.finish for seq in seqs)]
-        return [self._group(draw, *self._open.pop(draw)) for draw in done]
+        done = [draw for draw, seqs in self._open.items() if all(seq.finish for seq in seqs)]
+        return [self._group(draw, self._open.pop(draw)) for draw in done]
 
-    def _group(self, draw: Draw, policy_version: int, seqs: list[Sequence]) -> Group:
+    def _group(self, draw: Draw, seqs: list[Sequence]) -> Group:
         completions = tuple(
             Completion(
                 (seq.turn,), self._chat.completion_text(seq.ids), truncated=seq.finish == "length"
@@ -61,4 +61,5 @@ class DatasetSource:
             for seq in seqs
         )
         prompt = seqs[0].request.prompt
-        return Group(self.problems[draw.index], prompt, completions, draw, policy_version)
+        (first, _), *later = sorted(sum((seq.versions for seq in seqs), Counter[int]()).items())
+        return Group(self.problems[draw.index], prompt, completions, draw, first, dict(later))

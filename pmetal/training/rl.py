@@ -1,12 +1,19 @@
 """Supplies each reinforcement-learning step with scored groups that the policy has sampled.
 
-With asynchronous rewards, sampling runs `lag` steps ahead of training. Step n then trains on groups
-from policy version max(0, n - 1 - lag), however long their scoring takes.
+Problems are drawn up to `lag` steps before the step that trains on them.
+
+- With asynchronous rewards, all of them are sampled at once, and scored during the updates.
+- With partial rollouts, they wait in the engine's queue and take the slots that come free. A step
+  samples only until its own groups are finished, and the others go on under the new weights.
+
+Either way, what a step trains on does not depend on how long its scoring takes.
 """
 
 import logging
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 from pmetal.objective.advantages import is_informative
@@ -21,14 +28,28 @@ logger = logging.getLogger(__name__)
 MAX_ROUNDS = 10  # of dynamic sampling, for each of a step's groups
 
 
+@dataclass(frozen=True)
+class Lookahead:
+    """How many steps sampling runs ahead of training."""
+
+    lag: int = 0  # for which problems are drawn
+    finished: int = 0  # whose groups are also sampled to the end before this step's update
+    last_step: float = float("inf")  # no problem is drawn for a later one
+
+
 class RolloutBuffer:
     """Holds the groups that have been drawn and not yet trained on."""
 
     def __init__(
-        self, collector: Collector, prompts: int, lag: int, dynamic_sampling: bool, seed: int
+        self,
+        collector: Collector,
+        prompts: int,
+        lookahead: Lookahead,
+        dynamic_sampling: bool,
+        seed: int,
     ) -> None:
         self._collector, self._prompts = collector, prompts
-        self._lag, self._dynamic_sampling = lag, dynamic_sampling
+        self._lookahead, self._dynamic_sampling = lookahead, dynamic_sampling
         self._stream = ProblemStream(len(collector.source.problems), seed)
         self._ahead: deque[list[PendingGroup]] = deque()  # the groups of each later step
         self._shortfall = 0  # groups that dynamic sampling dropped, and has yet to replace
@@ -37,20 +58,20 @@ class RolloutBuffer:
 
     def draw_problems(self, step: int) -> list[PendingGroup]:
         """Submits problems to the engine, up to `lag` steps ahead. Returns this step's."""
-        collector = self._collector
+        collector, lookahead = self._collector, self._lookahead
         collector.rollout_s = collector.wait_s = 0.0
-        collector.source.engine.restart()
-        while len(self._ahead) <= self._lag:
+        collector.source.engine.restart(policy_version=step - 1)
+        while len(self._ahead) <= min(lookahead.lag, lookahead.last_step - step):
             draws = self._stream.take(self._prompts + self._shortfall)
-            self._ahead.append(collector.submit(draws, step + len(self._ahead), step - 1))
+            self._ahead.append(collector.submit(draws, step + len(self._ahead)))
             self._shortfall = 0
         return self._ahead.popleft()
 
     def sample(self, groups: list[PendingGroup], step: int) -> list[PendingGroup]:
-        """Samples all that was drawn. Returns `groups`, and any that dynamic sampling added."""
-        if self._dynamic_sampling and not self._lag:
+        """Samples `groups` to the end. Returns them, and any that dynamic sampling added."""
+        if self._dynamic_sampling and not self._lookahead.lag:
             return self._sample_with_replacements(groups, step)
-        self._collector.sample([*groups, *(group for later in self._ahead for group in later)])
+        self._collector.sample([*chain(groups, *islice(self._ahead, self._lookahead.finished))])
         return groups
 
     def score(self, groups: list[PendingGroup]) -> list[ScoredGroup]:
@@ -64,7 +85,7 @@ class RolloutBuffer:
         if not self._dynamic_sampling:
             return scored
         kept = [group for group in scored if is_informative(group)]
-        if self._lag:
+        if self._lookahead.lag:
             self._shortfall = max(0, self._prompts - len(kept))
         elif len(kept) < self._prompts and not self._has_warned:
             self._has_warned = True
@@ -79,11 +100,15 @@ class RolloutBuffer:
     def metrics(self, groups: list[PendingGroup], kept: list[ScoredGroup], step: int) -> Metrics:
         """They cover all the step's groups, including those that were not kept."""
         collector, scored = self._collector, [group.scored for group in groups if group.scored]
+        trained = [one.group for one in kept]
+        tokens = sum(completion.length for group in trained for completion in group.completions)
+        stale = sum(group.stale_tokens(step - 1) for group in trained)
         metrics: Metrics = {
             "epoch": (groups[-1].draw.number + 1) / len(collector.source.problems),
             **group_metrics(scored),
             **collector.source.engine.metrics(),
-            "policy_age": step - 1 - kept[0].group.policy_version,
+            "policy_age": step - 1 - min(group.policy_version for group in trained),
+            "rollout/stale_tokens": stale / tokens if tokens else None,
             "time/rollout_s": collector.rollout_s,
             "time/reward_s": sum(group.seconds for group in scored),
             "time/reward_wait_s": collector.wait_s,
@@ -109,10 +134,10 @@ class RolloutBuffer:
 
     def _restore(self, saved: Any, step: int) -> PendingGroup:
         draw = self._stream.at(saved["group"]["draw"]["number"])
-        if draw.index == saved["group"]["draw"]["index"]:
+        # The index differs if the file gives another number of problems than to an earlier release.
+        if "scores" in saved and draw.index == saved["group"]["draw"]["index"]:
             return self._collector.restore(saved, step)
-        # The run's file gives another number of problems than it did to an earlier release.
-        return self._collector.submit([draw], step, max(0, step - 1 - self._lag))[0]
+        return self._collector.submit([draw], step)[0]
 
     def _sample_with_replacements(
         self, groups: list[PendingGroup], step: int
@@ -127,7 +152,7 @@ class RolloutBuffer:
             judged = [queue.popleft() for _ in range(min(len(queue), collector.world.size))]
             for group, scored in zip(judged, collector.collect(judged), strict=True):
                 if not is_informative(scored) and group.round < MAX_ROUNDS:
-                    [replacement] = collector.submit(self._stream.take(1), step, step - 1)
+                    [replacement] = collector.submit(self._stream.take(1), step)
                     replacement.round = group.round + 1
                     queue.append(replacement)
                     groups.append(replacement)

@@ -18,7 +18,8 @@ event timestamp step epoch num_tokens learning_rate loss grad_norm kl entropy cl
 reward reward_std rewards/accuracy/mean rewards/accuracy/std rewards/accuracy/failures
 frac_reward_zero_std completions/mean_length completions/max_length completions/clipped_ratio
 rollout/tokens_per_s rollout/forward_passes rollout/kv_bytes speculative/acceptance_rate
-sampling/logp_diff_mean policy_age time/rollout_s time/reward_s time/reward_wait_s time/reference_s
+sampling/logp_diff_mean policy_age rollout/stale_tokens
+time/rollout_s time/reward_s time/reward_wait_s time/reference_s
 time/update_s time/step_s memory/peak_gb
 """
 

@@ -21,6 +21,7 @@ SETTINGS = {
     "speculation": {"speculative": True},
     "reward-model": {},
     "async": {"async_rewards": True},
+    "partial": {"partial_rollouts": True},
     "vision": {"vlm": True, "chat_template": None},
     "qlora": {"train_mode": "qlora"},
     "resume": {"max_steps": STEPS - 1},
@@ -59,7 +60,8 @@ def check(folder, pair):
         "kv": gap > 1e-3,
         "speculation": any(step["speculative/acceptance_rate"] is not None for step in steps),
         "reward-model": any("reward_model" in name for name in steps[0]),
-        "async": steps[-1]["policy_age"] > 0,
+        "async": runs.config(folder)["async_rewards"] and steps[-1]["policy_age"] > 0,
+        "partial": runs.config(folder)["max_policy_age"] > 1,
         "vision": "vision_gb" in summary["memory_plan"],
         "qlora": "loading_gb" in summary["memory_plan"],
         "resume": len(runs.lines(folder, "start")) == 2,
@@ -78,7 +80,8 @@ def test_a_pair_trains(tmp_path, monkeypatch, pair):
     if "resume" in pair:
         runs.resume(tmp_path / "parts", max_steps=STEPS)
     check(tmp_path / "parts", pair)
-    if "resume" in pair and "speculation" not in pair:  # whose passes follow the clock
+    if "resume" in pair and "speculation" not in pair and "partial" not in pair:
+        # Speculation's passes follow the clock, and unfinished sequences are sampled again.
         runs.run_with("grpo", settings_for(tmp_path / "whole", pair) | {"max_steps": STEPS})
         assert runs.result(tmp_path / "parts") == runs.result(tmp_path / "whole")
 

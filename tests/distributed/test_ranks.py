@@ -50,6 +50,7 @@ def two(tmp_path_factory):
     plans = {}
     for name, given in SAME_AS_ONE_RANK.items():
         plans |= plan(folder, name, {"model": copy, "max_memory": 1.5}, **given)
+    plans |= plan(folder, "partial", partial_rollouts=True, max_steps=4, checkpoint_every=1)
     plans |= plan(folder, "missing", {"dataset": "absent.jsonl"})
     plans |= plan(folder, "taken", output="odd/run")
     plans |= plan(folder, "rows", {"dataset": other_rows}, command="train")
@@ -89,7 +90,7 @@ def test_only_the_first_rank_has_a_folder(two):
     assert not [path for path in two.second.iterdir() if path.is_dir()]
     assert {path.name for path in two.first.iterdir() if path.is_dir()} == {
         *SAME_AS_ONE_RANK,
-        *("timeout", "broken"),
+        *("timeout", "partial", "broken"),
     }
     assert runs.summary(two.first / "odd")["ok"] is True
 
@@ -121,6 +122,12 @@ def test_a_stop_on_one_rank_stops_all(two):
     assert [outcome(two.folder, rank, "timeout")["stopped"] for rank in range(2)] == [
         "--timeout"
     ] * 2
+
+
+def test_partial_rollouts_train_on_each_draw_once(two):
+    assert outcome(two.folder, 1, "partial")["ok"]
+    samples = runs.lines(two.first / "partial", name="completions.jsonl")
+    assert [(s["step"], s["group"]) for s in samples[::4]] == [(n // 3 + 1, n) for n in range(12)]
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import tomllib
 from pathlib import Path
 
 import psutil
@@ -120,6 +121,10 @@ def logged_steps(folder, event="step"):
 
 def summary(folder):
     return json.loads((folder / "run/summary.json").read_text())
+
+
+def config(folder):
+    return tomllib.loads((folder / "run/config.toml").read_text())
 
 
 def result(folder, place="run"):

@@ -120,11 +120,11 @@ class TaskSource:
         self._has_worked = False
         self._failed: dict[int, str | None] = {}  # by seed, until any episode succeeds
 
-    def start(self, draw: Draw, policy_version: int) -> None:
+    def start(self, draw: Draw) -> None:
         keys = [(self._key, draw.number, sample) for sample in range(self._size)]
         playing = self._app.play(self._seeds[draw.index], self._mode, self._complete_message, keys)
         playing.add_done_callback(lambda _: self._async_engine.wake())
-        self._open[draw] = policy_version, playing
+        self._open[draw] = self.engine.policy_version, playing
 
     def advance(self) -> list[Group]:
         self._async_engine.work()
