@@ -47,7 +47,7 @@ def environment(name: str) -> Path:
     python, stamp = folder / "bin" / "python", folder / "requirements.txt"
     requirements = PEERS[name].requirements
     if not (stamp.exists() and stamp.read_text() == "\n".join(requirements)):
-        uv = shutil.which("uv") or next(ROOT.glob(".tools/**/uv"), None)
+        uv = shutil.which("uv") or shutil.which("uv", path=ROOT / ".tools" / "bin")
         if uv is None:
             raise RuntimeError("uv builds the peers' environments. Install it: pip install uv")
         subprocess.run([uv, "venv", "-q", "--clear", "-p", sys.executable, folder], check=True)

@@ -1,40 +1,35 @@
-"""A SwiGLU that keeps two arrays for the backward pass, where MLX's own rules keep four."""
+"""Puts pmetal's SwiGLU in place of the one that mlx-lm's and mlx-vlm's layers share."""
 
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any
 
-import mlx.core as mx
 import mlx.nn as nn
+
+from pmetal.ops import cpu
+from pmetal.ops.swiglu import swiglu
 
 _ORIGINS = ("mlx_lm.models.activations", "mlx_vlm.models.activations")
 
 
-@contextlib.contextmanager
-def lean_gates(model: nn.Module) -> Iterator[None]:
-    """Stands in for the libraries' shared `swiglu`, wherever the model's layers import it."""
-    shared = [sys.modules[name].swiglu for name in _ORIGINS if name in sys.modules]
-    scopes = [vars(sys.modules[name]) for name in {type(x).__module__ for x in model.modules()}]
-    users = [(scope, scope["swiglu"]) for scope in scopes if scope.get("swiglu") in shared]
-    for scope, _ in users:
-        scope["swiglu"] = swiglu
-    try:
-        yield
-    finally:
-        for scope, original in users:
-            scope["swiglu"] = original
+class Gates:
+    """The Python modules in which a model's layers look up the shared `swiglu`."""
 
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        shared = [sys.modules[name].swiglu for name in _ORIGINS if name in sys.modules]
+        names = {type(layer).__module__ for layer in model.modules()}
+        scopes = [vars(sys.modules[name]) for name in names if name in sys.modules]
+        self._users = [(s, s["swiglu"]) for s in scopes if s.get("swiglu") in shared]
 
-def swiglu(gate: mx.array, up: mx.array) -> mx.array:
-    function: Any = mx.custom_function(_value_and_slopes)
-    function.vjp(lambda _, cotangents, outputs: [cotangents[0] * slope for slope in outputs[1:]])
-    dtype = mx.result_type(gate, up)
-    return function(*mx.broadcast_arrays(gate.astype(dtype), up.astype(dtype)))[0]
-
-
-def _value_and_slopes(gate: mx.array, up: mx.array) -> list[mx.array]:
-    sigmoid = mx.sigmoid(gate)
-    silu = gate * sigmoid
-    value = silu * up
-    return [value, value + sigmoid * (up - value), silu]
+    @contextlib.contextmanager
+    def replaced(self) -> Iterator[None]:
+        """Does nothing on a GPU outside training, where the libraries' own is one launch."""
+        users = self._users if self._model.training or cpu.in_use() else []
+        for scope, _ in users:
+            scope["swiglu"] = swiglu
+        try:
+            yield
+        finally:
+            for scope, original in users:
+                scope["swiglu"] = original

@@ -17,6 +17,7 @@ import mlx.nn as nn
 import numpy as np
 
 from pmetal.models.families import FAMILIES
+from pmetal.models.gates import Gates
 from pmetal.models.head import Head
 from pmetal.models.lora import LoRAState
 from pmetal.records import Prompt
@@ -68,6 +69,7 @@ class PackedModel:
             self.decoder,
             self.head.layer,
         ]  # what `--train-mode full` trains
+        self._gates = Gates(model)
         self.recurrent = [getattr(block, "is_linear", False) for block in self.blocks]
         self._windows = [
             getattr(block, "window", None) for block in self.blocks
@@ -87,11 +89,12 @@ class PackedModel:
         for layer, block in enumerate(self.blocks):
             if recompute:
                 # One checkpoint spans prompts and completions, so no K or V escapes it.
-                def run(weights: Any, h: mx.array, layer: int = layer) -> mx.array:
+                def run(h: mx.array, weights: Any, layer: int = layer) -> mx.array:
                     self.blocks[layer].update(weights)
                     return self._run(layer, h, embedded, layout, token_keys)
 
-                h = mx.checkpoint(run)(block.trainable_parameters(), h)
+                # With `h` first, MLX reaches a block's gradients before the block below it.
+                h = mx.checkpoint(run)(h, block.trainable_parameters())
             else:
                 h = self._run(layer, h, embedded, layout, token_keys)
         h = h.squeeze(1)
@@ -118,7 +121,10 @@ class PackedModel:
         block = self.blocks[layer]
 
         def run_recurrent(arrange: Arrange, state: Any) -> mx.array:
-            with self.lora_state.keyed(None if keys is None else arrange(keys)):
+            with (
+                self._gates.replaced(),
+                self.lora_state.keyed(None if keys is None else arrange(keys)),
+            ):
                 return block(arrange(h.squeeze(1)), None, state)
 
         def attend(q: mx.array, k: mx.array, v: mx.array, *_: Any, **options: Any) -> mx.array:
@@ -127,7 +133,7 @@ class PackedModel:
 
         if self.recurrent[layer]:
             return layout.recur(layer, run_recurrent)[:, None]
-        with _attention_of(block, attend), self.lora_state.keyed(keys):
+        with _attention_of(block, attend), self._gates.replaced(), self.lora_state.keyed(keys):
             return self.call_block(layer, h, embedded, _PassThrough(embedded.positions))
 
 

@@ -1,7 +1,7 @@
 """A model that is being trained: its trainable weights, its reference, and its log-probs."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
@@ -9,7 +9,6 @@ from mlx.utils import tree_flatten, tree_unflatten
 from pmetal.errors import InputError
 from pmetal.models import lora
 from pmetal.models.adapter import Adapter
-from pmetal.models.gates import lean_gates
 from pmetal.models.head import LOGIT_ROWS
 from pmetal.models.pack import Pack
 from pmetal.models.packed import PackedModel
@@ -107,8 +106,7 @@ class Policy:
         """Log-probs and entropies of the pack's turns' tokens, end to end. `seed` keys dropout."""
         drops = self.network.lora_state.dropout > 0 and self.model.training
         keys = pack.token_keys(key_of(seed, "dropout")) if drops else None
-        with lean_gates(self.model) if differentiable and not recompute else nullcontext():
-            hidden = self.network.hidden(pack.ids, pack, pack.places, keys, recompute)
+        hidden = self.network.hidden(pack.ids, pack, pack.places, keys, recompute)
         logprobs, entropies = self.network.head.logprobs(
             hidden, pack.tokens, temperature, differentiable, logit_rows
         )

@@ -6,9 +6,11 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
+from pmetal.models.gates import Gates
 from pmetal.models.head import Head
 from pmetal.models.lora import LoRAState
 from pmetal.models.pack import Pack
+from pmetal.ops import cpu
 
 
 class UnbatchedModel:
@@ -17,6 +19,7 @@ class UnbatchedModel:
         self.blocks: list[nn.Module] = model.layers
         self.head = Head(None)
         self.text_parts: list[nn.Module] = [model]
+        self._gates = Gates(model)
 
     def make_cache(self) -> list[Any]:
         return make_prompt_cache(self.model)
@@ -34,7 +37,9 @@ class UnbatchedModel:
         def call(places: mx.array) -> mx.array:
             def run(weights: Any) -> mx.array:
                 self.model.update(weights)
-                with self.lora_state.keyed(None if token_keys is None else token_keys[places]):
+                keys = None if token_keys is None else token_keys[places]
+                # Unlike the packed families, such a model may evaluate arrays as it runs.
+                with cpu.queued(None), self._gates.replaced(), self.lora_state.keyed(keys):
                     return self.model(ids[places][None])[0]
 
             return (mx.checkpoint(run) if recompute else run)(self.model.trainable_parameters())

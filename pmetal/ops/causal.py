@@ -5,6 +5,9 @@ import io
 
 import mlx.core as mx
 
+from pmetal.ops import cpu
+from pmetal.ops.softmax import softmax
+
 TILE = 256  # queries; enough to fill a GPU, and few enough to skip most of the masked half
 
 
@@ -47,7 +50,7 @@ def has_fused_backward(queries: int, keys: int, head_size: int, width: int) -> b
     """
     dtype = mx.bfloat16 if width == 2 else mx.float32
     kv = mx.zeros((1, 1, keys | 1, head_size), dtype)  # odd, since real lengths are not aligned
-    attention = mx.grad(lambda q: _attend(q, kv, kv, 1.0, None).sum())
+    attention = mx.grad(lambda q: _in_mlx(q, kv, kv, 1.0, None).sum())
     graph = io.StringIO()
     mx.export_to_dot(graph, attention(mx.zeros((1, 2, queries | 1, head_size), dtype)))
     return "ScaledDotProductAttentionVJP" in graph.getvalue()
@@ -63,8 +66,26 @@ def _tiles(queries: int, keys: int, window: int | None) -> list[tuple[int, slice
 
 
 def _attend(q: mx.array, k: mx.array, v: mx.array, scale: float, window: int | None) -> mx.array:
-    mask: str | mx.array = "causal"
-    if window and k.shape[2] > window:
-        distance = mx.arange(k.shape[2] - q.shape[2], k.shape[2])[:, None] - mx.arange(k.shape[2])
-        mask = (distance >= 0) & (distance < window)
+    return (_with_numpy_softmax if cpu.takes(q, k, v) else _in_mlx)(q, k, v, scale, window)
+
+
+def _in_mlx(q: mx.array, k: mx.array, v: mx.array, scale: float, window: int | None) -> mx.array:
+    queries, keys = q.shape[2], k.shape[2]
+    mask = _visible(queries, keys, window) if window and keys > window else "causal"
     return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask)
+
+
+def _with_numpy_softmax(
+    q: mx.array, k: mx.array, v: mx.array, scale: float, window: int | None
+) -> mx.array:
+    """The query heads that share a KV head are the rows of one matrix product."""
+    (batch, kv_heads, keys, size), queries = k.shape, q.shape[2]
+    scores = (q * scale).reshape(batch, kv_heads, -1, size) @ k.swapaxes(2, 3)
+    visible = _visible(queries, keys if window and keys > window else queries, window)
+    weights = softmax(mx.unflatten(scores, 2, (-1, queries)), visible)
+    return (weights.flatten(2, 3) @ v).reshape(*q.shape[:3], -1)
+
+
+def _visible(queries: int, keys: int, window: int | None) -> mx.array:
+    positions, seen = mx.arange(keys - queries, keys)[:, None], mx.arange(keys)
+    return (seen <= positions) & (seen > positions - window) if window else seen <= positions

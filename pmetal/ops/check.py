@@ -29,6 +29,7 @@ class Kernel:
     # advance MLX's random state.
     random_arguments: Callable[[dict[str, Any], int, bool], list[Any]]
     variants: list[Variant]  # `pmetal doctor` checks all of these; most runs use the first
+    vectorised: Callable[..., Any] | None = None  # the same in NumPy, for a CPU
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Chooses between a Metal kernel and its fallback, by checking the kernel on this machine."""
+"""Chooses among a Metal kernel, its NumPy version for a CPU, and its fallback in plain MLX."""
 
 import contextlib
 import hashlib
@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from pmetal import __version__
 from pmetal.files import cache_folder, write_atomically
-from pmetal.ops import check, device, metal
+from pmetal.ops import check, cpu, device, metal
 from pmetal.ops.check import Kernel, KernelCheck
 from pmetal.ops.metal import Variant
 
@@ -26,11 +26,13 @@ declined: set[str] = set()  # kernels that met an input which they do not suppor
 
 
 def choose(kernel: Kernel, variant: Variant) -> Callable[..., Any]:
-    """Returns the kernel or its fallback. A variant is checked when it is first used.
+    """Returns the function to call. On a GPU, a variant is checked when it is first used.
 
     If one variant fails, all variants of that kernel fall back. A check evaluates only its own
     arrays, so it can run inside `mx.grad` or `mx.compile`.
     """
+    if cpu.in_use() and (vectorised := kernel.vectorised):
+        return lambda *given: (vectorised if cpu.takes(*given) else kernel.fallback)(*given)
     if not device.on_gpu() or variant.kernel in replaced:
         return kernel.fallback
     if variant not in _passed:

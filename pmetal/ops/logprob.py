@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from pmetal.ops import dispatch, metal
+from pmetal.ops import cpu, dispatch, metal
 from pmetal.ops.check import FLOAT_TYPES, Kernel
 
 LANES = 512  # a row of logits is summed in this many interleaved parts
@@ -66,6 +66,27 @@ def fallback(
     return [logprobs[:, 0], entropies[:, 0], gradient.astype(logits.dtype)]
 
 
+def vectorised(
+    logits: mx.array, tokens: mx.array, temperature: float, with_gradient: bool
+) -> list[mx.array]:
+    def run(*arrays: np.ndarray) -> None:
+        for x, chosen, logprobs, entropies, *gradient in cpu.blocks(*arrays):
+            shifted = x - x.max(-1, keepdims=True)
+            shifted /= temperature
+            weights = np.exp(np.maximum(shifted, LOWEST, out=shifted), *gradient)
+            mass = weights.sum(-1, keepdims=True)
+            logprobs[:] = np.take_along_axis(shifted, chosen, -1) - np.log(mass)
+            shifted *= weights
+            entropies[:] = np.log(mass) - shifted.sum(-1, keepdims=True) / mass
+            if gradient:
+                weights *= -1 / temperature / mass
+                np.put_along_axis(weights, chosen, -np.expm1(logprobs) / temperature, -1)
+
+    shapes = [(len(tokens), 1)] * 2 + [logits.shape] * with_gradient
+    logprobs, entropies, *gradient = cpu.call(run, [logits, tokens[:, None]], shapes)
+    return [logprobs[:, 0], entropies[:, 0], *(x.astype(logits.dtype) for x in gradient)]
+
+
 def shift(logits: mx.array, temperature: mx.array) -> mx.array:
     """Returns (logits - the row's maximum) / temperature, in float32."""
     x = logits.astype(mx.float32)
@@ -98,4 +119,4 @@ def _random_arguments(template: dict[str, Any], rows: int, full_size: bool) -> l
 
 
 _VARIANTS = [variant(dtype, flag) for dtype in FLOAT_TYPES for flag in (True, False)]
-KERNEL = Kernel(fused, fallback, _random_arguments, _VARIANTS)
+KERNEL = Kernel(fused, fallback, _random_arguments, _VARIANTS, vectorised)

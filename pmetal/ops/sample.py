@@ -10,9 +10,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from pmetal.ops import dispatch, metal
+from pmetal.ops import cpu, dispatch, metal
 from pmetal.ops.check import FLOAT_TYPES, Kernel
-from pmetal.ops.logprob import LANES, as_lanes, lane_sums, random_logits, shift
+from pmetal.ops.logprob import LANES, LOWEST, as_lanes, lane_sums, random_logits, shift
 from pmetal.ops.noise import gumbel
 
 
@@ -55,7 +55,25 @@ def fallback(
     logits: mx.array, keys: mx.array, temperatures: mx.array, cutoffs: mx.array | None
 ) -> list[mx.array]:
     shifted = shift(logits, temperatures[:, None])
-    weights = mx.exp(shifted)
+    return _draw(logits, shifted, mx.exp(shifted), keys, cutoffs)
+
+
+def vectorised(
+    logits: mx.array, keys: mx.array, temperatures: mx.array, cutoffs: mx.array | None
+) -> list[mx.array]:
+    def weigh(*arrays: np.ndarray) -> None:
+        for x, temperature, shifted, weights in cpu.blocks(*arrays):
+            np.subtract(x, x.max(-1, keepdims=True), out=shifted)
+            shifted /= temperature
+            np.exp(np.maximum(shifted, LOWEST, out=shifted), out=weights)
+
+    shifted, weights = cpu.call(weigh, [logits, temperatures[:, None]], [logits.shape] * 2)
+    return _draw(logits, shifted, weights, keys, cutoffs)
+
+
+def _draw(
+    logits: mx.array, shifted: mx.array, weights: mx.array, keys: mx.array, cutoffs: mx.array | None
+) -> list[mx.array]:
     lanes = lane_sums(weights)
     log_mass = mx.log(lanes.sum(-1))
     if cutoffs is not None:
@@ -79,4 +97,4 @@ def _random_arguments(template: dict[str, Any], rows: int, full_size: bool) -> l
 
 
 _VARIANTS = [variant(dtype, flag) for dtype in FLOAT_TYPES for flag in (False, True)]
-KERNEL = Kernel(fused, fallback, _random_arguments, _VARIANTS)
+KERNEL = Kernel(fused, fallback, _random_arguments, _VARIANTS, vectorised)

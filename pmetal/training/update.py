@@ -17,6 +17,7 @@ from pmetal.models.tensors import Tensors
 from pmetal.objective.batch import Batch, Sample
 from pmetal.objective.loss import LossInputs, policy_loss
 from pmetal.objective.presets import Algorithm
+from pmetal.ops import cpu
 from pmetal.ops.noise import key_of
 from pmetal.records import Metrics, mean
 from pmetal.training.microbatch import microbatches, turns_by_group
@@ -134,7 +135,7 @@ class Updater:
             del gradients, scales[0]
 
     def _backward(self, micro: MicroBatch, scale: float | None) -> tuple[Tensors, Tensors]:
-        """Returns a micro-batch's gradient and statistics, unevaluated.
+        """Returns a micro-batch's gradient and statistics, which may be unevaluated.
 
         With a `scale`, the loss is multiplied so that its largest derivative with respect to a
         log-prob equals `scale`, and the gradient is divided by the same factor in float32. The
@@ -157,7 +158,7 @@ class Updater:
             return (scaled * logprobs).sum(), largest / scale, statistics
 
         weights = self.policy.weights
-        (_, factor, statistics), gradients = mx.value_and_grad(objective)(weights)
+        (_, factor, statistics), gradients = cpu.value_and_grad(objective, weights)
         self.policy.set_weights(weights)  # tracing has left its own arrays in the model
         if factor is not None:
             gradients = {name: g.astype(mx.float32) * factor for name, g in gradients.items()}

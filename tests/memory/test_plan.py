@@ -16,7 +16,7 @@ from pmetal.models import head
 from pmetal.models.adapter import Adapter, write_adapter
 from pmetal.models.adapter_import import read_adapter
 from pmetal.models.loading import load_policy
-from pmetal.ops import causal, device
+from pmetal.ops import causal, cpu, device
 from pmetal.records import Group, Problem, Prompt, Turn
 from tests import tiny
 from tests.training import runs
@@ -150,7 +150,7 @@ def test_a_training_pass_takes_about_what_is_planned(recompute):
     before, limit = mx.get_active_memory(), mx.set_memory_limit(1)  # so that MLX does not run ahead
     try:
         mx.reset_peak_memory()
-        mx.eval(mx.grad(loss)(policy.weights))
+        mx.eval(cpu.value_and_grad(loss, policy.weights))
     finally:
         mx.set_memory_limit(limit)
     sizes = ModelShape.read(folder, settings_for(folder))

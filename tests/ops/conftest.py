@@ -1,14 +1,16 @@
 import mlx.core as mx
 import pytest
 
-from pmetal.ops import metal
+from pmetal.ops import cpu, metal
 from tests.emulator import as_gpu
 
 
-@pytest.fixture(params=["fallback", "kernel"])
-def either(request):
-    """Runs a test with the fallback and then with the kernel, and checks that the kernel ran."""
+@pytest.fixture(params=["fallback", "vectorised", "kernel"])
+def either(request, monkeypatch):
+    """Runs a test in plain MLX, in NumPy and with the kernel, and checks that the kernel ran."""
     if request.param == "fallback":
+        monkeypatch.setattr(cpu, "in_use", lambda: False)
+    if request.param != "kernel":
         with mx.stream(mx.cpu):
             yield request.param
     else:

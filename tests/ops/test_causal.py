@@ -2,7 +2,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from pmetal.ops import causal
+from pmetal.ops import causal, cpu
 
 
 @pytest.fixture(autouse=True)
@@ -38,12 +38,17 @@ def shapes_computed(monkeypatch, queries, keys, window=None):
 
 @pytest.mark.parametrize("window", [None, 1, 3, 6, 40])
 @pytest.mark.parametrize(("queries", "keys"), [(4, 4), (5, 5), (12, 12), (10, 17)])
-def test_tiles_give_the_values_and_gradients_of_the_definition(queries, keys, window):
-    arrays = inputs(queries, keys)
+@pytest.mark.parametrize("either", ["fallback", "vectorised"], indirect=True)
+def test_tiles_give_the_values_and_gradients_of_the_definition(either, queries, keys, window):
+    arrays = dict(zip("qkv", inputs(queries, keys), strict=True))
 
     def results(attention):
-        values, gradients = mx.vjp(lambda *qkv: attention(*qkv, 0.4, window), arrays, arrays[:1])
-        return values + gradients
+        def loss(qkv):
+            mixed = attention(**qkv, scale=0.4, window=window)
+            return (mixed * arrays["q"]).sum(), mixed
+
+        (_, mixed), gradients = cpu.value_and_grad(loss, arrays)
+        return [mixed, *gradients.values()]
 
     for ours, right in zip(results(causal.causal_attention), results(by_definition), strict=True):
         np.testing.assert_allclose(ours, right, atol=2e-5)
