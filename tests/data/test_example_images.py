@@ -11,7 +11,7 @@ NAMES = ("vlm_reasoning.jsonl", "vlm_reasoning_test.jsonl")
 
 
 def test_the_committed_images_match_the_generator_and_are_all_different(load, tmp_path):
-    runpy.run_path(str(FOLDER / "generate_pictures.py"))["write"](tmp_path)
+    runpy.run_path(str(FOLDER / "generate_images.py"))["write"](tmp_path)
     assert all((tmp_path / name).read_bytes() == (FOLDER / name).read_bytes() for name in NAMES)
     ours, theirs = (
         [read_image(p.images[0]).tobytes() for name in NAMES for p in load(folder / name).problems]
@@ -22,7 +22,7 @@ def test_the_committed_images_match_the_generator_and_are_all_different(load, tm
 
 
 def test_the_answer_is_the_third_bars_colour_and_all_colours_are_equally_common(load):
-    colours = runpy.run_path(str(FOLDER / "generate_pictures.py"))["COLOURS"]
+    colours = runpy.run_path(str(FOLDER / "generate_images.py"))["COLOURS"]
     for name in NAMES:
         problems = load(FOLDER / name).problems
         assert set(Counter(problem.gold for problem in problems).values()) == {len(problems) / 4}

@@ -317,8 +317,8 @@ def test_a_recipe_states_the_plan_for_its_longest_prompt(on_a_mac, memory):
     assert (
         f"# Calculated, not measured: a peak of {facts['peak_gb']:.1f} GB, "
         f"{facts['weights_gb']:.1f} GB of it weights.\n"
-        f"# {facts['rollout_rows']} rows are sampled at once; a training pass has "
-        f"{facts['micro_batch_tokens']} positions, "
+        f"# {facts['rollout_rows']} sequences are sampled at once; a micro-batch has "
+        f"{facts['micro_batch_tokens']} tokens, "
         f"{'with' if facts['gradient_checkpointing'] else 'without'} checkpointing.\n"
     ) in path.read_text()
 

@@ -1,7 +1,7 @@
-"""Writes the vision sets beside this file: `python datasets/generate_pictures.py [FOLDER]`.
+"""Writes the vision sets beside this file: `python datasets/generate_images.py [FOLDER]`.
 
 Every row asks the same question, and each of four colours is the answer equally often. So without
-the picture, the best that can be done is one in four.
+the image, the best that can be done is one in four.
 """
 
 import json
@@ -28,7 +28,7 @@ def charts(rng: Random, count: int) -> list[Chart]:
     return made
 
 
-def picture(chart: Chart) -> Image.Image:
+def draw(chart: Chart) -> Image.Image:
     image = Image.new("P", (SIDE, SIDE), "white")
     for number, (colour, height) in enumerate(chart):
         left = 18 + 50 * number
@@ -52,7 +52,7 @@ def write(folder: Path) -> None:
     lines = []
     for number, chart in enumerate(charts(Random(0), train + test)):
         name = f"charts/{number:02}.png"
-        picture(chart).save(folder / name, optimize=True)
+        draw(chart).save(folder / name, optimize=True)
         lines.append(json.dumps(row(chart, name)) + "\n")
     (folder / "vlm_reasoning.jsonl").write_bytes("".join(lines[:train]).encode())
     (folder / "vlm_reasoning_test.jsonl").write_bytes("".join(lines[train:]).encode())
