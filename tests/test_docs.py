@@ -31,7 +31,7 @@ def test_links_lead_to_files_and_headings(page):
 
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"\(docs/([\w-]+\.md)\)", read(ROOT / "README.md")))
-    assert listed == {page.name for page in PAGES if page.parent.name == "docs"}
+    assert listed == {page.name for page in (ROOT / "docs").glob("*.md")}
 
 
 def test_the_architecture_page_has_the_layers_of_the_import_contract():
