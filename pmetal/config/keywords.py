@@ -85,6 +85,7 @@ class GrpoKeywords(_Training, total=False):
     reward_model_max_length: int
     reward_model_template: str | None
     reward_timeout: float
+    reward_concurrency: int | None
     algorithm: Literal["grpo", "dapo", "gspo", "dr-grpo", "cispo"]
     beta: float
     epsilon: float | None
@@ -127,6 +128,7 @@ class EvalKeywords(_Shared, total=False):
     reward_model_max_length: int
     reward_model_template: str | None
     reward_timeout: float
+    reward_concurrency: int | None
     grpo_kv_bits: Literal[2, 4, 8] | None
     speculative: bool
     speculative_draft_tokens: int

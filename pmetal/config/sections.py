@@ -313,6 +313,13 @@ class RewardSettings(Section):
     reward_timeout: float = setting(
         60.0, "How long one call of a reward may take.", metavar="SECONDS", gt=0
     )
+    reward_concurrency: int | None = setting(
+        None,
+        "How many calls of each reward run at once. Default: 1 for a plain function, and no limit "
+        "for an async one.",
+        ge=1,
+        le=1024,
+    )
 
 
 class AsyncSettings(Section):

@@ -9,6 +9,7 @@ from pmetal.records import Metrics, ScoredGroup
 SHORT = 3  # steps to look back over, for a fault that shows in every step
 LONG = 10  # steps to look back over, for a trend
 HARMFUL_GAP = 0.1  # nats per token, at which the importance weights are off by 10% on average
+_NOTABLE_WAIT_S = 3.0  # over SHORT steps; a shorter wait may be only a worker that is starting
 _IDENTICAL = "completions/identical"  # the share of groups of identical completions; not logged
 
 
@@ -27,6 +28,7 @@ class Health:
             self._sampler_gap,
             self._entropy_collapse,
             self._format_never_earned,
+            self._slow_scoring,
         ]
 
     def observe(self, metrics: Metrics, groups: Sequence[ScoredGroup] = ()) -> list[str]:
@@ -147,3 +149,20 @@ class Health:
             else "Add --reasoning-rewards, which asks for one in the prompt."
         )
         return f"The format reward has always been 0: no completion has a thinking block. {remedy}"
+
+    def _slow_scoring(self) -> str | None:
+        waited, total = (
+            sum(metrics.get(key) or 0 for metrics in self._recent[-SHORT:])
+            for key in ("time/reward_wait_s", "time/step_s")
+        )
+        if waited < _NOTABLE_WAIT_S or not 0 < total < 2 * waited:
+            return None
+        overlap = (
+            "With --async-rewards, a higher --max-policy-age overlaps more of it with training."
+            if self._config.get("async_rewards")
+            else "Add --async-rewards, which overlaps scoring with training."
+        )
+        return (
+            f"Waiting for rewards takes {waited / total:.0%} of a step. Raise "
+            f"--reward-concurrency, so that more calls run at once. {overlap}"
+        )

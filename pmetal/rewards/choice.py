@@ -60,7 +60,8 @@ def choose_rewards(
         else:
             name = _distinct(_name(source, list(built_in)), [*chosen, *_RESERVED])
             as_messages = settings.reward_messages or task
-            add(name, UserFunction(name, source, settings.reward_timeout, as_messages), weight)
+            timeout, concurrency = settings.reward_timeout, settings.reward_concurrency
+            add(name, UserFunction(name, source, timeout, as_messages, concurrency), weight)
 
     if "accuracy" in chosen and not has_gold:
         raise InputError(

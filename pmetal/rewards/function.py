@@ -15,6 +15,7 @@ from pmetal.records import Group, Problem
 from pmetal.rewards.function_call import Call
 from pmetal.rewards.reward import Progress, Reward, Verdict
 from pmetal.rewards.worker import CallError, Worker, WorkerLost
+from pmetal.rewards.worker_pool import WorkerPool
 
 # If the first completions of a group each hang when scored alone, the others are not tried.
 _MAX_HANGS = 3
@@ -33,7 +34,12 @@ class UserFunction(Reward):
     """
 
     def __init__(
-        self, name: str, source: str | Callable[..., Any], timeout: float, as_messages: bool
+        self,
+        name: str,
+        source: str | Callable[..., Any],
+        timeout: float,
+        as_messages: bool,
+        concurrency: int | None = None,
     ) -> None:
         self.as_messages = as_messages
         self._name, self._timeout = name, timeout
@@ -45,7 +51,9 @@ class UserFunction(Reward):
                 f"Reward {name} cannot be sent to its own process: {error}. Open files, locks and "
                 "clients inside the function, or put it in a file and give file.py:function."
             ) from None
-        self._worker = Worker("pmetal.rewards.function_call:load", sent)
+        self._worker = WorkerPool(
+            lambda: Worker("pmetal.rewards.function_call:load", sent), concurrency
+        )
 
     async def check(self, problems: Sequence[Problem]) -> Mapping[int, str]:
         # As in a table, a column that only some rows have is None in the others.

@@ -49,11 +49,15 @@ class Worker:
     """A process that passes each request to a handler, and sends back the result.
 
     `entry` is "module:function", and `entry(*arguments)` returns the handler. The process starts
-    when it is first needed. Calls run in order, or concurrently if the handler is async.
+    when it is first needed. Calls run in order, or concurrently if the handler is async. It has
+    this process's environment variables, unless `variables` are given in their place.
     """
 
-    def __init__(self, entry: str, *arguments: Any) -> None:
-        self._setup = (entry, arguments)
+    def __init__(
+        self, entry: str, *arguments: Any, variables: dict[str, str] | None = None
+    ) -> None:
+        self._setup, self._variables = (entry, arguments), variables
+        self._is_async: bool | None = None
         self._process: _Process | None = None
         self._lock = asyncio.Lock()
 
@@ -83,23 +87,31 @@ class Worker:
         except CallError as error:
             raise InputError(f"Cannot load {name}: {error}") from None
 
+    async def is_async(self) -> bool:
+        """Whether the handler is async. Starts the process, if none has yet loaded the handler."""
+        if self._is_async is None:
+            async with self._lock:
+                await self._running()
+        return bool(self._is_async)
+
     def close(self) -> None:
         if self._process:
             self._process.kill("was stopped")
 
     async def _running(self) -> "_Process":
         if self._process is None or self._process.dead:
-            self._process = process = _Process()
+            self._process = process = _Process(self._variables)
             try:
                 await process.start(self._setup)
             except BaseException:
                 process.kill("did not start")
                 raise
+            self._is_async = process.is_async
         return self._process
 
 
 class _Process:
-    def __init__(self) -> None:
+    def __init__(self, variables: dict[str, str] | None) -> None:
         self.dead = False
         self.is_async = False
         self.was_shared = False  # whether calls have overlapped since it was last idle
@@ -118,6 +130,7 @@ class _Process:
             path = json.dumps([str(folder) for folder in sys.path])
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", _BOOT, str(theirs.fileno()), path],
+                env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=their_output,
                 stderr=their_output,
