@@ -204,9 +204,9 @@ def _results(
     for name, side in zip(_side_names(settings), every, strict=True):
         if (share := side["clipped_ratio"]) > _MANY_TRUNCATED:
             logger.warning(
-                "%.0f%% of the %s's samples were cut off. Raise --max-completion-length, unless "
+                "%.0f%% of %s's samples were cut off. Raise --max-completion-length, unless "
                 "that limit is part of the task.",
-                *(100 * share, name),
+                *(100 * share, f"the {name}" if name in ("base", "adapter") else name),
             )
     means = [[mean(result.scores) for result in side] for side in sides]
     results: dict[str, Any] = {"base": base}

@@ -73,18 +73,6 @@ def layer_ropes(config: Mapping[str, Any]) -> list[Config]:
     return [rope.get(kind, rope) for kind in kinds or [FULL] * text["num_hidden_layers"]]
 
 
-def context_length(config: Mapping[str, Any]) -> int | None:
-    """The most tokens that the model is made for. None if the config does not say."""
-    text = text_config(config)
-    length = text.get("max_position_embeddings") or text.get("n_positions")
-    scaling = text.get("rope_scaling") or {}
-    kind = scaling.get("rope_type", scaling.get("type"))
-    if length and kind in ("yarn", "dynamic") and scaling.get("factor"):
-        # Users extend the context by adding this scaling alone, as Qwen's model cards advise.
-        return max(length, int(scaling["factor"] * scaling.get(ORIGINAL_CONTEXT, length)))
-    return length
-
-
 @functools.lru_cache(maxsize=8)
 def _translate(serialised: str) -> Config:
     config = json.loads(serialised)

@@ -23,6 +23,8 @@ SECTIONS = {
         Chart("reward", "Reward", "weighted total", in_terminal=True),
         Chart("eval/accuracy", "Held-out accuracy", "", is_share=True, in_terminal=True),
         Chart("eval/reward", "Held-out reward", in_terminal=True),
+        Chart("eval/task_reward", "Held-out task reward", "without length and format terms"),
+        Chart("eval/loss", "Held-out loss", "nats per token", in_terminal=True),
         Chart("rewards/*/mean", "Reward: *", "before its weight", in_terminal=True),
         Chart("rewards/*/failures", "Failures of *", "errors and time-outs"),
         Chart("frac_reward_zero_std", "Zero-variance groups", "all advantages 0", is_share=True),
@@ -37,6 +39,7 @@ SECTIONS = {
         Chart("loss", "Loss"),
         Chart("clip_ratio/region_mean", "Clipped tokens", is_share=True),
         Chart("sampling/logp_diff_mean", "Sampler against trainer", "nats per token"),
+        Chart("rollout/stale_tokens", "Stale tokens", "sampled by an older policy", is_share=True),
         Chart("update/skipped", "Skipped updates", "not finite"),
         Chart("learning_rate", "Learning rate"),
     ],
@@ -49,7 +52,13 @@ SECTIONS = {
     ],
 }
 _SUPERVISED_LOSS = Chart("loss", "Loss", "nats per token", in_terminal=True)
-_HIDDEN_IF_ZERO = ("rewards/*/failures", "update/skipped", "clip_ratio/region_mean", "kl")
+_HIDDEN_IF_ZERO = (
+    "rewards/*/failures",
+    "rollout/stale_tokens",
+    "update/skipped",
+    "clip_ratio/region_mean",
+    "kl",
+)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from pmetal.config.sections import ModelSettings
 from pmetal.errors import InputError
 from pmetal.memory.shape import ModelShape
 from pmetal.models.companions import write_config
-from pmetal.models.config import context_length, mlx_config
+from pmetal.models.config import mlx_config
+from pmetal.models.context import context_length
 from pmetal.models.files import read_config
 from pmetal.models.hub import locate
 from pmetal.models.loading import load_policy
@@ -123,9 +124,9 @@ def test_an_unverified_family_gets_the_old_spelling_and_loses_no_rope_scaling(tm
 
 def test_yarn_extends_the_context():
     config = read_config(tiny.checkpoint())
-    assert context_length(mlx_config(config)) == 8192
+    assert context_length(config) == 8192
     config["rope_parameters"] = {"rope_type": "yarn", "factor": 4.0}
-    assert context_length(mlx_config(config)) == 4 * 8192
+    assert context_length(config) == 4 * 8192
 
 
 def test_mixed_quantisation_is_planned_at_its_size(tmp_path):

@@ -1,6 +1,6 @@
 """Shows the vision demo's adapter its held-out rows with every picture white, where chance is 0.25.
 
-`python -m benchmarks.blank_pictures RUN`
+`python -m benchmarks.blank_images RUN`
 """
 
 import json
