@@ -1,16 +1,20 @@
 """AdamW as TRL sets it up, on float32 master weights, with clipping and a schedule."""
 
+import functools
 import math
 from dataclasses import dataclass
 
 import mlx.core as mx
-import mlx.optimizers
 
 from pmetal.checkpoints.store import Checkpoint
 from pmetal.config.sections import WeightSettings
 from pmetal.errors import RunError
 from pmetal.models.tensors import Tensors
+from pmetal.ops.logprob import lane_sums
+from pmetal.training.flat import FlatTensors
 
+_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+_LARGEST = 3.4e38  # of float32, to the few digits that a compiled kernel's constants have
 _MOST_SKIPS = 8  # consecutive skipped updates that end the run
 
 
@@ -18,22 +22,27 @@ _MOST_SKIPS = 8  # consecutive skipped updates that end the run
 class OptimiserState:
     """The master weights and Adam's moments. It is immutable, so it also serves as a snapshot."""
 
-    weights: Tensors
-    m: Tensors
-    v: Tensors
+    weights: FlatTensors
+    m: FlatTensors
+    v: FlatTensors
     updates: int = 0
 
     @classmethod
     def fresh(cls, weights: Tensors) -> "OptimiserState":
-        master = {name: weight.astype(mx.float32) for name, weight in weights.items()}
-        zeros = {name: mx.zeros_like(weight) for name, weight in master.items()}
+        master = FlatTensors.in_float32(weights)
+        mx.eval(master.buffers)
+        zeros = FlatTensors(master.layout, master.layout.zeros())
         return cls(master, zeros, zeros)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "OptimiserState":
-        weights, m, v = (checkpoint.tensors[name] for name in ("weights", "m", "v"))
-        mx.eval(weights, m, v)
+        """Empties the checkpoint's own tensors, or the run would hold the state twice."""
+        weights, m, v = (_taken(checkpoint.tensors[name]) for name in ("weights", "m", "v"))
         return cls(weights, m, v, checkpoint.state.updates)
+
+    def tensors(self) -> dict[str, Tensors]:
+        """Returns the contents of a checkpoint's files."""
+        return {"weights": self.weights, "m": self.m, "v": self.v}
 
 
 class Optimiser:
@@ -59,8 +68,9 @@ class Optimiser:
         If the norm or the result is not finite, it changes nothing and returns None. The norm
         overflows above 1.8e19, as Adam's second moment would; no sound reward gets near that.
         """
-        norm = math.sqrt(float(mx.stack([mx.square(g).sum() for g in gradients.values()]).sum()))
-        state = self._updated(gradients, norm, step) if math.isfinite(norm) else None
+        buffers = self.state.weights.layout.flatten(gradients)
+        norm = math.sqrt(float(mx.stack([lane_sums(mx.square(g)[None]) for g in buffers]).sum()))
+        state = self._updated(buffers, norm, step) if math.isfinite(norm) else None
         if state is None:
             self._skips += 1
             if self._skips == _MOST_SKIPS:
@@ -75,21 +85,42 @@ class Optimiser:
         self.state = state
         return norm
 
-    def _updated(self, gradients: Tensors, norm: float, step: int) -> OptimiserState | None:
+    def _updated(self, gradients: list[mx.array], norm: float, step: int) -> OptimiserState | None:
         """Returns the state after a clipped AdamW update, or None if it is not finite."""
-        if 0 < (most := self._settings.max_grad_norm) < norm:
-            gradients = {name: g * (most / (norm + 1e-6)) for name, g in gradients.items()}
-
-        # TRL uses bias correction and no weight decay. MLX's defaults are the opposite, and make
-        # the early updates up to six times as large.
-        adam = mlx.optimizers.AdamW(self.rate(step), weight_decay=0.0, bias_correction=True)
-        old, weights, m, v = self.state, {}, {}, {}
-        adam.state["step"] = mx.array(old.updates + 1, mx.uint64)
-        for name, weight in old.weights.items():
-            moments = {"m": old.m[name], "v": old.v[name]}
-            weights[name] = adam.apply_single(gradients[name], weight, moments)
-            m[name], v[name] = moments["m"], moments["v"]
-        # A first moment that is not finite shows in its weight. An infinite second one does not.
-        is_finite = mx.stack([mx.isfinite(x).all() for x in (*weights.values(), *v.values())]).all()
-        mx.eval(weights, m, v, is_finite)
+        old, most = self.state, self._settings.max_grad_norm
+        clip = most / (norm + 1e-6) if 0 < most < norm else 1.0
+        first, second = (1 - beta ** (old.updates + 1) for beta in _BETAS)  # bias corrections
+        factors = [mx.array(x, mx.float32) for x in (clip, self.rate(step) / first, second**-0.5)]
+        buffers = zip(gradients, old.weights.buffers, old.m.buffers, old.v.buffers, strict=True)
+        *new, finite = zip(*(_adam(*arrays, *factors) for arrays in buffers), strict=True)
+        is_finite = mx.stack([x.all() for x in finite]).all()
+        del finite  # so that each is freed once it is reduced
+        mx.eval(new, is_finite)
+        weights, m, v = (FlatTensors(old.weights.layout, buffers) for buffers in new)
         return OptimiserState(weights, m, v, old.updates + 1) if is_finite else None
+
+
+@functools.partial(mx.compile, shapeless=True)
+def _adam(
+    gradient: mx.array,
+    weight: mx.array,
+    m: mx.array,
+    v: mx.array,
+    clip: mx.array,
+    rate: mx.array,
+    v_correction: mx.array,
+) -> list[mx.array]:
+    """Returns the new weight and moments, and where they are finite. TRL has no weight decay."""
+    gradient = gradient * clip
+    m = _BETAS[0] * m + (1 - _BETAS[0]) * gradient
+    v = _BETAS[1] * v + (1 - _BETAS[1]) * mx.square(gradient)
+    weight = weight - rate * m / (mx.sqrt(v) * v_correction + _EPSILON)
+    # A first moment that is not finite shows in its weight. An infinite second one does not.
+    return [weight, m, v, (mx.abs(weight) <= _LARGEST) & (v <= _LARGEST)]
+
+
+def _taken(tensors: Tensors) -> FlatTensors:
+    flat = FlatTensors.in_float32(tensors)
+    tensors.clear()
+    mx.eval(flat.buffers)
+    return flat

@@ -124,7 +124,7 @@ class Recorder:
             writer.reporter.sync()
             now = {"trainer": self.state, "updates": optimiser.updates, "step_source": source_state}
             state = writer.constants.model_copy(update=now)
-            tensors = {"weights": optimiser.weights, "m": optimiser.m, "v": optimiser.v}
+            tensors = optimiser.tensors()
             tensors |= {"reference": writer.reference} if writer.reference else {}
             write = amend_checkpoint if self.saved.step == self.step else save_checkpoint
             with writing(folder := writer.folder.path):

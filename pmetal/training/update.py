@@ -20,6 +20,7 @@ from pmetal.objective.presets import Algorithm
 from pmetal.ops import cpu
 from pmetal.ops.noise import key_of
 from pmetal.records import Metrics, mean
+from pmetal.training.flat import FlatTensors
 from pmetal.training.microbatch import microbatches, turns_by_group
 from pmetal.training.optimiser import Optimiser
 
@@ -71,8 +72,7 @@ class Updater:
             for micro in (micro for micro_batches in updates[1:] for micro in micro_batches):
                 micro.inputs = replace(micro.inputs, old=self._logprobs(micro))
             for micro_batches in updates:
-                norms.append(self.optimiser.apply(self.gradients(micro_batches, sums), step))
-                self.policy.set_weights(self.optimiser.state.weights)
+                norms.append(self.apply(self.gradients(micro_batches, sums), step))
 
         totals: Sums = defaultdict(float)
         for name, value in (item for share in self.world.gather(sums) for item in share.items()):
@@ -102,16 +102,23 @@ class Updater:
             micro_batches.append(MicroBatch(samples, pack, inputs, key_of(self.seed, step)))
         return micro_batches
 
-    def gradients(self, micro_batches: Sequence[MicroBatch], sums: Sums) -> Tensors:
+    def apply(self, gradients: Tensors, step: int) -> float | None:
+        """Updates the master weights and then the policy's. Returns what `Optimiser.apply` does."""
+        norm = self.optimiser.apply(gradients, step)
+        self.policy.set_weights(self.optimiser.state.weights.cast_like(self.policy.weights))
+        return norm
+
+    def gradients(self, micro_batches: Sequence[MicroBatch], sums: Sums) -> FlatTensors:
         """Returns a minibatch's unclipped gradient over all ranks. Adds its metrics to `sums`."""
-        total = {name: mx.zeros(weight.shape) for name, weight in self.policy.weights.items()}
+        layout = self.optimiser.state.weights.layout
+        total = layout.zeros()
         scales = list(_LOSS_SCALES) if uses_float16(self.policy.model) else []
         for micro in micro_batches:
             if scales:
                 gradients, statistics = self._backward_with_loss_scaling(micro, scales)
             else:
                 gradients, statistics = self._backward(micro, scale=None)
-            total = {name: total[name] + gradients[name] for name in total}
+            total = list(map(mx.add, total, gradients))
             del gradients  # so that each is freed as it is added
             mx.eval(total, statistics)
             self._require_finite(statistics.pop("logprobs"))
@@ -119,23 +126,24 @@ class Updater:
                 sums[name] += float(value)
             sums["tokens"] += len(micro.pack.order)
             sums["positions"] += len(micro.pack.ids)
-        return self.world.sum(total)
+        summed = self.world.sum({str(number): buffer for number, buffer in enumerate(total)})
+        return FlatTensors(layout, summed.values())
 
     def _backward_with_loss_scaling(
         self, micro: MicroBatch, scales: list[float]
-    ) -> tuple[Tensors, Tensors]:
+    ) -> tuple[list[mx.array], Tensors]:
         """Uses the first of `scales` that does not overflow, and removes those that do."""
         while True:
             gradients, statistics = self._backward(micro, scales[0])
-            is_finite = mx.stack([mx.isfinite(g).all() for g in gradients.values()]).all()
+            is_finite = mx.stack([mx.isfinite(g).all() for g in gradients]).all()
             mx.eval(is_finite, statistics)
             # No scale helps if the forward pass or the loss itself is not finite.
             if is_finite or len(scales) == 1 or not mx.isfinite(statistics["loss"]):
                 return gradients, statistics
             del gradients, scales[0]
 
-    def _backward(self, micro: MicroBatch, scale: float | None) -> tuple[Tensors, Tensors]:
-        """Returns a micro-batch's gradient and statistics, which may be unevaluated.
+    def _backward(self, micro: MicroBatch, scale: float | None) -> tuple[list[mx.array], Tensors]:
+        """Returns a micro-batch's flat gradient and statistics, which may be unevaluated.
 
         With a `scale`, the loss is multiplied so that its largest derivative with respect to a
         log-prob equals `scale`, and the gradient is divided by the same factor in float32. The
@@ -160,9 +168,8 @@ class Updater:
         weights = self.policy.weights
         (_, factor, statistics), gradients = cpu.value_and_grad(objective, weights)
         self.policy.set_weights(weights)  # tracing has left its own arrays in the model
-        if factor is not None:
-            gradients = {name: g.astype(mx.float32) * factor for name, g in gradients.items()}
-        return gradients, statistics
+        flat = self.optimiser.state.weights.layout.flatten(gradients)
+        return flat if factor is None else [g.astype(mx.float32) * factor for g in flat], statistics
 
     def _logprobs(self, micro: MicroBatch) -> mx.array:
         logprobs, _ = self._forward(micro, differentiable=False)

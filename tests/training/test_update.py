@@ -2,7 +2,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 import mlx.core as mx
+import numpy as np
 import pytest
+from mlx.optimizers import AdamW
 
 from pmetal.config.sections import ModelSettings, WeightSettings
 from pmetal.distributed.world import World
@@ -278,3 +280,22 @@ def test_gradients_are_clipped_and_the_norm_is_reported_unclipped():
     assert optimiser.apply({"w": mx.array([30.0, 40.0])}, 1) == pytest.approx(50)
     assert optimiser.state.m["w"].tolist() == pytest.approx([0.06, 0.08])
     assert optimiser.state.weights["w"].tolist() == pytest.approx([-1e-5, -1e-5], rel=1e-3)
+
+
+def test_updates_over_several_flat_buffers_are_those_of_mlxs_adamw(monkeypatch):
+    monkeypatch.setattr("pmetal.training.flat._SMALLEST", 20)
+    shapes = {"d": (3, 2), "a": (4,), "c": (5, 5), "b": (2, 2, 2), "e": (1,)}
+    random = np.random.default_rng(0)
+    expected, *gradients = (
+        {name: mx.array(random.normal(size=shape), mx.float32) for name, shape in shapes.items()}
+        for _ in range(4)
+    )
+    settings = WeightSettings(learning_rate=0.1, max_grad_norm=0)
+    optimiser = Optimiser(OptimiserState.fresh(expected), settings, 3)
+    adam = AdamW(0.1, weight_decay=0, bias_correction=True)
+    for step, gradient in enumerate(gradients, start=1):
+        optimiser.apply(gradient, step)
+        expected = adam.apply_gradients(gradient, expected)
+    assert [x.size for x in optimiser.state.weights.buffers] == [12, 25, 7]
+    for name, weight in expected.items():
+        np.testing.assert_allclose(optimiser.state.weights[name], weight, atol=1e-5)
