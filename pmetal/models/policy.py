@@ -9,6 +9,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 from pmetal.errors import InputError
 from pmetal.models import lora
 from pmetal.models.adapter import Adapter
+from pmetal.models.flat import cast_like
 from pmetal.models.head import LOGIT_ROWS
 from pmetal.models.pack import Pack
 from pmetal.models.packed import PackedModel
@@ -59,8 +60,7 @@ class Policy:
         return dict(tree_flatten(self.model.trainable_parameters()))
 
     def set_weights(self, weights: Tensors) -> None:
-        cast = [(name, weights[name].astype(own.dtype)) for name, own in self.weights.items()]
-        self.model.update(tree_unflatten(cast))
+        self.model.update(tree_unflatten(list(cast_like(weights, self.weights).items())))
 
     @contextmanager
     def with_weights(self, weights: Tensors) -> Iterator[None]:

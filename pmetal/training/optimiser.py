@@ -9,9 +9,9 @@ import mlx.core as mx
 from pmetal.checkpoints.store import Checkpoint
 from pmetal.config.sections import WeightSettings
 from pmetal.errors import RunError
+from pmetal.models.flat import FlatTensors
 from pmetal.models.tensors import Tensors
 from pmetal.ops.logprob import lane_sums
-from pmetal.training.flat import FlatTensors
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _LARGEST = 3.4e38  # of float32, to the few digits that a compiled kernel's constants have

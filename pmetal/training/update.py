@@ -10,6 +10,7 @@ import numpy as np
 
 from pmetal.distributed.world import World
 from pmetal.engine.finite import not_finite, uses_float16
+from pmetal.models.flat import FlatTensors
 from pmetal.models.head import LOGIT_ROWS
 from pmetal.models.pack import Pack
 from pmetal.models.policy import Policy
@@ -20,7 +21,6 @@ from pmetal.objective.presets import Algorithm
 from pmetal.ops import cpu
 from pmetal.ops.noise import key_of
 from pmetal.records import Metrics, mean
-from pmetal.training.flat import FlatTensors
 from pmetal.training.microbatch import microbatches, turns_by_group
 from pmetal.training.optimiser import Optimiser
 
@@ -72,7 +72,8 @@ class Updater:
             for micro in (micro for micro_batches in updates[1:] for micro in micro_batches):
                 micro.inputs = replace(micro.inputs, old=self._logprobs(micro))
             for micro_batches in updates:
-                norms.append(self.apply(self.gradients(micro_batches, sums), step))
+                norms.append(self.optimiser.apply(self.gradients(micro_batches, sums), step))
+                self.policy.set_weights(self.optimiser.state.weights)
 
         totals: Sums = defaultdict(float)
         for name, value in (item for share in self.world.gather(sums) for item in share.items()):
@@ -101,12 +102,6 @@ class Updater:
             pack = Pack(turns_by_group(samples))
             micro_batches.append(MicroBatch(samples, pack, inputs, key_of(self.seed, step)))
         return micro_batches
-
-    def apply(self, gradients: Tensors, step: int) -> float | None:
-        """Updates the master weights and then the policy's. Returns what `Optimiser.apply` does."""
-        norm = self.optimiser.apply(gradients, step)
-        self.policy.set_weights(self.optimiser.state.weights.cast_like(self.policy.weights))
-        return norm
 
     def gradients(self, micro_batches: Sequence[MicroBatch], sums: Sums) -> FlatTensors:
         """Returns a minibatch's unclipped gradient over all ranks. Adds its metrics to `sums`."""

@@ -283,7 +283,7 @@ def test_gradients_are_clipped_and_the_norm_is_reported_unclipped():
 
 
 def test_updates_over_several_flat_buffers_are_those_of_mlxs_adamw(monkeypatch):
-    monkeypatch.setattr("pmetal.training.flat._SMALLEST", 20)
+    monkeypatch.setattr("pmetal.models.flat._SMALLEST", 20)
     shapes = {"d": (3, 2), "a": (4,), "c": (5, 5), "b": (2, 2, 2), "e": (1,)}
     random = np.random.default_rng(0)
     expected, *gradients = (

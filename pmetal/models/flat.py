@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -59,10 +59,13 @@ class FlatTensors(dict[str, mx.array]):
         layout = FlatLayout.of(tensors)
         return cls(layout, (x.astype(mx.float32) for x in layout.flatten(tensors)))
 
-    def cast_like(self, others: Mapping[str, mx.array]) -> Tensors:
-        """Returns each tensor in its namesake's type, for one cast of each buffer."""
-        by_type = {
-            dtype: FlatTensors(self.layout, (x.astype(dtype) for x in self.buffers))
-            for dtype in {x.dtype for x in others.values()}
-        }
-        return {name: by_type[x.dtype][name] for name, x in others.items()}
+
+def cast_like(tensors: Tensors, others: Tensors) -> Tensors:
+    """Returns the namesakes of `others`, in their types. Flat buffers are cast whole."""
+    if not isinstance(tensors, FlatTensors):
+        return {name: tensors[name].astype(x.dtype) for name, x in others.items()}
+    by_type = {
+        dtype: FlatTensors(tensors.layout, (x.astype(dtype) for x in tensors.buffers))
+        for dtype in {x.dtype for x in others.values()}
+    }
+    return {name: by_type[x.dtype][name] for name, x in others.items()}
