@@ -1,4 +1,4 @@
-"""Shows the vision demo's adapter its held-out rows with every picture white, where chance is 0.25.
+"""Shows the vision demo's adapter its held-out rows with every image white, where chance is 0.25.
 
 `python -m benchmarks.blank_images RUN`
 """
@@ -22,8 +22,8 @@ def main(run: Path) -> None:
     held_out = Path(config["eval_dataset"])
     rows = list(map(json.loads, held_out.read_text().splitlines()))
     for row in rows:
-        with Image.open(held_out.parent / row["image"]) as picture:
-            row["image"] = Image.new("RGB", picture.size, "white")
+        with Image.open(held_out.parent / row["image"]) as image:
+            row["image"] = Image.new("RGB", image.size, "white")
     settings = {name: config[name] for name in KEPT if name in config}
     click.echo(json.dumps(pmetal.evaluate(adapter=run, dataset=rows, **settings), indent=2))
 

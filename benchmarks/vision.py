@@ -1,6 +1,6 @@
-"""Times a step with one picture and 8 completions: `python -m benchmarks.vision [--model M]`.
+"""Times a step with one image and 8 completions: `python -m benchmarks.vision [--model M]`.
 
-The baseline is the same code with a separate copy of the picture for each completion, so it encodes
+The baseline is the same code with a separate copy of the image for each completion, so it encodes
 and prefills for each, and reads the prompt for each in the update. It still decodes all rows
 together and keeps its features for the update. Both sample with the same noise.
 """
@@ -28,7 +28,7 @@ from pmetal.records import Completion, Group, Problem
 from pmetal.training.optimiser import Optimiser, OptimiserState
 from pmetal.training.update import Updater
 
-PICTURE = Path(__file__).parents[1] / "datasets" / "charts" / "00.png"
+IMAGE = Path(__file__).parents[1] / "datasets" / "charts" / "00.png"
 QUESTION = "Describe this chart in detail."
 COMPLETIONS = 8
 
@@ -51,7 +51,7 @@ def step(settings: GrpoSettings, files: ModelFiles, policy, copies: int) -> Step
 
     network.features = FeatureCache(encode)
     # A PNG's decoder ignores what follows its end; the caches do not.
-    problems = [Problem(QUESTION, images=(PICTURE.read_bytes() + bytes(n),)) for n in range(copies)]
+    problems = [Problem(QUESTION, images=(IMAGE.read_bytes() + bytes(n),)) for n in range(copies)]
     size, limit = COMPLETIONS // copies, settings.max_completion_length
     shares = [slice(n * size, (n + 1) * size) for n in range(copies)]
     optimiser = Optimiser(OptimiserState.fresh(policy.weights), settings, 1)
@@ -76,9 +76,7 @@ def step(settings: GrpoSettings, files: ModelFiles, policy, copies: int) -> Step
 @click.option("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct", show_default=True)
 @click.option("--tokens", default=32, show_default=True, help="In each completion.")
 def main(model: str, tokens: int) -> None:
-    settings = GrpoSettings(
-        model=model, vlm=True, dataset=str(PICTURE), max_completion_length=tokens
-    )
+    settings = GrpoSettings(model=model, vlm=True, dataset=str(IMAGE), max_completion_length=tokens)
     files = ModelFiles.find(settings)
     registry.check_kernels()
     policy = files.load()

@@ -1,4 +1,4 @@
-"""`pmetal eval`: measures a model, or a base and its adapters on the same problems and noise."""
+"""`pmetal eval`: measures a model, or a base and its adapters on the same problems and seeds."""
 
 import contextlib
 import functools

@@ -21,7 +21,7 @@ def of_tokenizer(chat: Chat) -> str:
 
 
 def of_rewards(settings: RewardSettings) -> dict[str, str]:
-    """For the reward model, and by name for each reward's source file. Runs none of their code."""
+    """Fingerprints the reward model and each reward's source file, without running them."""
     places = {spec.rpartition(":")[0] for spec in settings.reward if isinstance(spec, str)} - {""}
     files = filter(None, map(_source_file, sorted(places)))
     found = {file.name: digest(file.read_bytes()) for file in files}

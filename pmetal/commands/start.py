@@ -228,7 +228,10 @@ def _restore(policy: Policy, checkpoint: Checkpoint | None) -> OptimiserState:
 
 
 def _open_folder(run: PreparedRun, folder: Path, config: dict[str, Any], step: int) -> Reporter:
-    """This is the first change to an earlier run's files. Every check comes before it."""
+    """Cleans the run's folder, writes its config, and opens its logs.
+
+    This is the first change to an earlier run's files. Every check comes before it.
+    """
     with writing(folder):
         if run.settings.overwrite:
             clear(folder)

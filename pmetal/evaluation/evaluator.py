@@ -1,4 +1,4 @@
-"""Samples and scores held-out problems. Training samples the same with or without this."""
+"""Samples and scores held-out problems. Evaluation does not change what training samples."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Turns scored samples into figures: a mean with its interval, and a comparison of two policies."""
+"""Turns scored samples into metrics: a mean with its interval, and two policies' difference."""
 
 import statistics
 from collections.abc import Sequence
@@ -89,7 +89,7 @@ def difference(before: Scores, after: Scores, samples: int, measure: Measure) ->
 
 
 def comparison(before: Scores, after: Scores, measure: Measure) -> dict[str, Any]:
-    """Of a run's first and last evaluations, which take one sample for each problem."""
+    """Compares a run's first and last evaluations: both intervals, and the paired difference."""
 
     def bounds(scores: Scores) -> list[float] | None:
         known = [score for score in scores if score is not None]

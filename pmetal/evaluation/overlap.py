@@ -35,7 +35,7 @@ def _hashes(problems: Sequence[Problem]) -> np.ndarray:
 
 
 def _hash(problem: Problem) -> bytes:
-    """The same question is the same problem, whatever its file, spacing or system prompt."""
+    """Hashes a problem's text and images, ignoring spacing and the system prompt."""
     texts = []
     for message in problem.messages:
         if message["role"] != "system":

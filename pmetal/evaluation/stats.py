@@ -46,7 +46,7 @@ def pass_at(k: int, right: int, samples: int) -> float:
 
 
 def paired_p_value(gains: Sequence[float]) -> float:
-    """How often the total would be as far from 0, if each problem's gain could as well be a loss.
+    """Returns the two-sided p-value of the differences in each problem's score.
 
     This is the exact sign-flip test. With one sample a problem it is McNemar's. Gains that
     are not small whole numbers are first rounded to a 128th of the largest.

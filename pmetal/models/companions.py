@@ -98,7 +98,10 @@ def _bound_qwen(options: Config, max_size: int) -> None:
 
 
 def _bound_idefics(options: Config, max_size: int) -> None:
-    """Idefics' processor scales every image to `size`, and then cuts it into tiles."""
+    """Limits the processor's image size to `max_size`, but to no less than one tile.
+
+    Idefics' processor scales every image to `size`, and then cuts it into tiles.
+    """
     tile = options["max_image_size"]["longest_edge"]
     if options.get("do_image_splitting", True):
         longest = max(tile, min(max_size, options["size"]["longest_edge"]))

@@ -190,7 +190,10 @@ def _check_choices(settings: Config, choices: Choices) -> None:
 
 
 def _check_quantisation(config: Config) -> None:
-    """mlx-lm ignores a `quantization_config` that it does not know, and loads the raw tensors."""
+    """Refuses a quantisation method that MLX cannot run.
+
+    mlx-lm ignores a `quantization_config` that it does not know, and loads the raw tensors.
+    """
     scheme = text_config(config).get("quantization_config") or config.get("quantization_config")
     if config.get("quantization") or not scheme or not is_verified(config):
         return

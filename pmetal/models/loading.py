@@ -84,7 +84,7 @@ def check_rope_is_read(model: nn.Module, config: Config, name: str) -> None:
 
 
 def warn_of_misreading(library: str, name: str, misread: list[str], ignored: list[str]) -> None:
-    """`misread` are the keys that an export restates. No config makes `library` apply `ignored`."""
+    """Warns of config keys that `library` misreads, which an export fixes, or ignores."""
     if misread:
         logger.warning(
             "%s alone would misread the config.json of %s (%s). pmetal reads it as transformers "

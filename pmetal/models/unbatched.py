@@ -1,4 +1,4 @@
-"""The unbatched path, for a model that we do not know: call it whole, a sequence at a time."""
+"""The unbatched path: runs mlx-lm's own forward pass, on one sequence at a time."""
 
 from typing import Any
 

@@ -11,7 +11,10 @@ Normaliser = Literal["sequence", "token", "constant"]
 
 @dataclass(frozen=True)
 class Algorithm:
-    """The options in which algorithms differ. The defaults are GRPO's (arXiv 2402.03300)."""
+    """The options in which algorithms differ. The defaults are GRPO's (arXiv 2402.03300).
+
+    As in TRL, there is no KL term unless `beta` is set.
+    """
 
     beta: float = 0.0
     epsilon: float = 0.2

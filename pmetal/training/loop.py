@@ -45,10 +45,10 @@ class Loop:
             pending = buffer.draw_problems(step)
             # 2. Sample a group of completions for each.
             pending = buffer.sample(pending, step)
-            # 3. Score them. Dynamic sampling then drops the groups with no reward variance.
+            # 3. Score them. The rewards began on each group as soon as it was sampled.
             scored = buffer.score(pending)
             check_rewards(scored)
-            kept = buffer.select(scored, step)
+            kept = buffer.select(scored, step)  # dynamic sampling drops zero-variance groups
             # 4. Compute each completion's advantage within its group.
             data = StepData(
                 groups=[one.group for one in kept],

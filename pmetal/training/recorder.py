@@ -73,6 +73,7 @@ class Recorder:
             self._writer.reporter.activity(text)
 
     def record(self, data: StepData, update: Metrics) -> None:
+        """Updates the run's totals, logs the step, and takes a snapshot for checkpoints."""
         before, reward = self.state, data.metrics.get("reward")
         scores = [score.task_total for group in data.scored for score in group.scores]
         after = replace(

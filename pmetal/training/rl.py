@@ -1,6 +1,6 @@
 """Supplies each reinforcement-learning step with scored groups that the policy has sampled.
 
-Problems are drawn up to `lag` steps before the step that trains on them.
+Problems are drawn up to `lag` (--max-policy-age) steps before the step that trains on them.
 
 - With asynchronous rewards, all of them are sampled at once, and scored during the updates.
 - With partial rollouts, they wait in the engine's queue and take the slots that come free. A step
@@ -81,7 +81,7 @@ class RolloutBuffer:
         return scored
 
     def select(self, scored: list[ScoredGroup], step: int) -> list[ScoredGroup]:
-        """The groups to train on. If dynamic sampling would keep none, these are the last ones."""
+        """Returns the groups to train on. If dynamic sampling keeps none, the last ones sampled."""
         if not self._dynamic_sampling:
             return scored
         kept = [group for group in scored if is_informative(group)]

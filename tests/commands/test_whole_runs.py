@@ -43,9 +43,9 @@ def test_the_trainer_sees_the_sampled_ids_at_the_sampling_temperature(tmp_path):
 def test_memory_is_flat_from_step_to_step_and_the_buffer_cache_is_capped(tmp_path, monkeypatch):
     held, record = [], Recorder.record
 
-    def watched(journal, *given):
-        record(journal, *given)
-        if journal.step in (3, 10):
+    def watched(recorder, *given):
+        record(recorder, *given)
+        if recorder.step in (3, 10):
             gc.collect()
             mx.synchronize()
             held.append(mx.get_active_memory())

@@ -111,7 +111,7 @@ def test_with_async_rewards_the_shortfall_joins_the_next_sampling(tmp_path, monk
 
 
 @pytest.mark.parametrize("async_rewards", [False, True])
-def test_steady_failure_ends_with_a_checkpoint_that_a_mended_reward_resumes(
+def test_steady_failure_ends_with_a_checkpoint_that_a_fixed_reward_resumes(
     tmp_path, monkeypatch, async_rewards
 ):
     async def breaking(group, step):

@@ -1,4 +1,4 @@
-"""The frozen tower's output for recent images. It serves sampling, the reference and updates."""
+"""Caches the frozen vision encoder's features, which sampling and training share."""
 
 from collections import OrderedDict
 from collections.abc import Callable

@@ -90,7 +90,7 @@ class PackedQwenVLModel(PackedVisionModel):
         return h
 
     def _positions(self, span: Span) -> np.ndarray:
-        """[3, length]. A picture's tokens spread over its grid, and take up its longer side."""
+        """[3, length]. An image's tokens spread over its grid, and take up its longer side."""
         prompt, end = span.prompt, span.start + span.length
         grids = [self.processor.grid(source) for source in prompt.images]
         if span.start >= len(prompt.ids) or not grids:

@@ -60,7 +60,7 @@ class EncoderClassifier(nn.Module):
         self.classifier = nn.Linear(hidden, labels)
 
     def __call__(self, ids: mx.array, segments: mx.array, lengths: mx.array) -> mx.array:
-        """[rows, tokens] twice and [rows] -> [rows, labels]."""
+        """Returns logits [batch, labels] for token and segment ids [batch, tokens]."""
         positions = mx.arange(ids.shape[1])
         x = self.word_embeddings(ids) + self.position_embeddings(positions)
         if self.is_bert:

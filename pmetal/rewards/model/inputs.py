@@ -41,7 +41,7 @@ class InputFormat:
         return fitted
 
     def _least_cut(self, most: int, cut: Callable[[int], Encoded]) -> Encoded | None:
-        """Text is cut, and not ids, so that the template's own tokens all stay."""
+        """Removes the fewest characters that make the text fit. The template's tokens are kept."""
 
         def fits(characters: int) -> bool:
             return len(cut(characters).ids) <= self.max_length
