@@ -1,0 +1,88 @@
+"""Launches, bytes, FLOPs, host time and modelled seconds of a step on an M4 Max and an M4."""
+
+import json
+from dataclasses import asdict
+
+import click
+
+from benchmarks.metal import report, schedule, step
+from benchmarks.metal.chips import M4, M4_MAX
+from benchmarks.metal.measured import measure
+from benchmarks.metal.tracer import traced
+from benchmarks.metal.workload import MAC, QWEN3_06B, QWEN3_4B_4BIT
+from pmetal.ops import device
+
+SHAPES = {"0.6B": QWEN3_06B, "4B-4bit": QWEN3_4B_4BIT}
+TOLERANCE = 0.15  # of a modelled speed, against the published one
+_MODEL = click.option("--model", default="0.6B", type=click.Choice(list(SHAPES)), show_default=True)
+
+
+@click.group(help=__doc__, invoke_without_command=True)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of tables.")
+@click.option("--quick", is_flag=True, help="Only the 0.6B model, and no timing on a Mac.")
+@click.pass_context
+def main(context: click.Context, as_json: bool, quick: bool) -> None:
+    if context.invoked_subcommand:
+        return
+    show = (lambda text: None) if as_json else click.echo
+    speeds = {shape: step.single_stream_speed(shape) for shape in step.PUBLISHED}
+    show(report.calibration(speeds))
+    if any(abs(speed / step.PUBLISHED[shape] - 1) > TOLERANCE for shape, speed in speeds.items()):
+        raise click.ClickException(
+            f"The model is over {TOLERANCE:.0%} from mlx-lm's published speeds, so its seconds "
+            "would mean little. Check benchmarks/metal/rules.py against this version of MLX."
+        )
+
+    first, *others = [QWEN3_06B] if quick else SHAPES.values()
+    # The models have the same KV heads, and so the same schedules.
+    kinds = schedule.on_policy, schedule.partial_rollouts
+    schedules = traced(lambda tracer: tuple(kind(tracer, first, MAC) for kind in kinds))
+    models = {}
+    for shape in (first, *others):
+        decode = step.decode(shape, MAC)
+        show(report.decode(shape, MAC, decode))
+        gradient, optimiser = step.update(shape, MAC)
+        steps = step.steps(shape, MAC, decode.host_ratio, gradient + optimiser, schedules)
+        measured = measure(shape, MAC) if device.on_gpu() and shape == first and not quick else None
+        show(report.step(shape, steps, measured))
+        show(f"The optimiser takes {step.launches(optimiser):,} of the update's launches.\n")
+        best, base = steps[M4_MAX.name], steps[M4.name]
+        models[shape.name] = {
+            "step_speedup_partial": best.speedup(best.partial_sampling),
+            "step_speedup_partial_m4": base.speedup(base.partial_sampling),
+            "step_speedup": best.speedup(best.sampling),
+            "decode_launches": step.launches(decode.pmetal),
+            "decode_host_ratio": decode.host_ratio,
+            "optimiser_launches": step.launches(optimiser),
+            "modelled": {chip: asdict(parts) for chip, parts in steps.items()},
+            "measured": measured and {"device": device.name(), **asdict(measured)},
+        }
+    passes = [len(one.passes) / one.steps for one in schedules]
+    show("Decode passes a step: {:,.0f}, or {:,.0f} with `--partial-rollouts`.".format(*passes))
+    if as_json:
+        headline = {key: x for key, x in models[first.name].items() if isinstance(x, int | float)}
+        ratios = {shape.name: speed / step.PUBLISHED[shape] for shape, speed in speeds.items()}
+        click.echo(json.dumps({**headline, "modelled_over_published": ratios, "models": models}))
+
+
+@main.command()
+@_MODEL
+def decode(model: str) -> None:
+    """One decode pass, by kind of operation."""
+    figures = step.decode(SHAPES[model], MAC)
+    positions = MAC.completions * MAC.median_tokens + MAC.prompts * MAC.prompt_tokens
+    click.echo(report.decode(SHAPES[model], MAC, figures))
+    click.echo(report.by_kind("pmetal", figures.pmetal, positions))
+    click.echo(report.by_kind("pmetal, 8-bit KV", figures.quantised_kv, positions))
+
+
+@main.command()
+@_MODEL
+def update(model: str) -> None:
+    """One update, by kind of operation."""
+    for title, ops in zip(("Gradient", "Optimiser"), step.update(SHAPES[model], MAC), strict=True):
+        click.echo(report.by_kind(title, ops))
+
+
+if __name__ == "__main__":
+    main()

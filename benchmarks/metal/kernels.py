@@ -1,0 +1,52 @@
+"""The bytes and FLOPs of pmetal's own Metal kernels, and of MLX's fused ones.
+
+A kernel is taken to read each input once and to write each output once. One that does less, or
+that is bound by its arithmetic, needs an entry in `_COSTS`.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import mlx.core as mx
+
+from benchmarks.metal.chips import Op
+from benchmarks.metal.graph import Value
+
+Named = dict[str, Value]  # a kernel's inputs or outputs, by their names in its source
+
+
+def _attention(op: Op, inputs: Named, outputs: Named) -> Op:
+    """Reads only the positions that its tables name."""
+    stored = {x.name: x for name, x in inputs.items() if name.startswith("suffix_keys")}.values()
+    position = 2 * sum(x.nbytes / (x.shape[0] * x.shape[2]) for x in stored)  # keys and values
+    return replace(op, bytes=inputs["queries"].nbytes + _bytes(outputs.values()), kv_bytes=position)
+
+
+_COSTS: dict[str, Callable[[Op, Named, Named], Op]] = {"attention": _attention}
+
+
+def custom_kernel(name: str, inputs: Named, outputs: Named) -> Op:
+    op = streamed(name, [*inputs.values(), *outputs.values()])
+    return _COSTS[name](op, inputs, outputs) if name in _COSTS else op
+
+
+def streamed(kind: str, arrays: Iterable[Value | mx.array]) -> Op:
+    """One launch that reads or writes each of `arrays` once."""
+    distinct = {getattr(x, "name", n): x for n, x in enumerate(arrays)}.values()
+    return Op(kind, _bytes(distinct), elements=sum(x.size for x in distinct))
+
+
+def fused_attention(q: mx.array, k: mx.array, v: mx.array, backward: bool = False) -> Op:
+    """`mx.fast.scaled_dot_product_attention` with a causal mask.
+
+    Each channel of a visible score takes 4 FLOPs forwards and 10 backwards.
+    """
+    op = streamed("attention", [q, k, v, q] * (1 + backward))
+    if q.shape[2] == 1:  # decoding, where the number of keys changes with each pass
+        return replace(op, bytes=2 * q.nbytes, kv_bytes=2 * k.nbytes / (k.shape[0] * k.shape[2]))
+    visible = q.size * (k.shape[2] - q.shape[2] / 2)
+    return replace(op, flops=(10 if backward else 4) * visible, launches=1 + backward)
+
+
+def _bytes(arrays: Iterable[Value | mx.array]) -> int:
+    return sum(x.nbytes for x in arrays)
