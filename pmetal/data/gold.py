@@ -3,10 +3,9 @@
 import itertools
 import re
 
-from pmetal.data.marks import distinct_texts, final_boxes
+from pmetal.data.marks import CALCULATOR, distinct_texts, final_boxes
 from pmetal.data.rows import BadRow
 
-_CALCULATOR = re.compile(r"<<[^<>\n]*>>")
 _THINKING_END = re.compile(r"</think(?:ing)?>")
 _THINKING_START = re.compile(r"^\s*<think(?:ing)?>")
 _ANSWER_LINE = re.compile(r"\n(?:A|Answer):(.+)|^Answer:(.+)")
@@ -21,7 +20,7 @@ def split_working(text: str) -> tuple[str | None, str]:
         return thinking.strip() or None, text[end.end() :].strip()
     working, mark, answer = text.rpartition("####")
     if mark and answer.strip() and "\n" not in answer and "\\boxed" not in answer:
-        return _CALCULATOR.sub("", working).strip() or None, answer.strip()
+        return CALCULATOR.sub("", working).strip() or None, answer.strip()
     return None, text
 
 

@@ -12,8 +12,10 @@ from typing import NamedTuple
 DOUBT = (
     r"\b(?:maybe|perhaps|possibly|alternatively|otherwise|unless|(?:or|then) (?:else|again)|if not"
     r"|(?:could|might|may|can also)(?: also| equally| just as well| well)? be"
-    r"|another (?:possible )?(?:answer|possibility|option|candidate|guess))\b|(?<=[.?!\n])\s?or\b"
+    r"|(?:another|second) (?:possible )?(?:answer|possibility|option|candidate|guess))\b"
+    r"|(?<=[.?!\n])\s?or\b"
 )
+CALCULATOR = re.compile(r"<<[^<>\n]*>>")  # GSM8K's notes, as in 2 + 3 = <<2+3=5>>5
 SENTENCE_END = re.compile(r"(?<=[.?!])\s+|\n")
 CONTEXT = 200  # how many characters beside an answer are searched for words that qualify it
 

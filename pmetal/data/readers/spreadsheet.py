@@ -18,6 +18,7 @@ _DAMAGE = {
     ),
 }
 _MISSING = re.compile(r"n/?a|nan|null|tbd|[-?\u2013\u2014]", re.IGNORECASE)
+_ACCOUNTING = re.compile(r"\([$€£]?(\d+|\d{1,3}(,\d{3})+(?=\.))(\.\d+)?\)|\d[\d,.]*-")
 _TEXT_FORMULA = re.compile(r'="([^"]*)"')  # how exporters stop Excel from dropping leading zeros
 _TOTAL = re.compile(
     r"((grand |sub-?)?totals?(:? \(?\d+( \w+)?\)?)?|sum|summe|gesamt|average|mean|count):?",
@@ -59,6 +60,7 @@ class AnswerFormat:
     has_semicolons: bool  # spreadsheets use this delimiter where the decimal mark is a comma
     decimal_mark: str | None  # None if the answers show neither mark, or both
     has_words: bool  # if so, "N/A" may be a label
+    has_numbers: bool  # if so, "(3)" is no option's label
 
     @classmethod
     def infer(cls, answers: Sequence[str], delimiter: str) -> "AnswerFormat":
@@ -72,7 +74,8 @@ class AnswerFormat:
                 elif _DECIMAL_POINT.fullmatch(digits):
                     marks.add(".")
         has_words = any(a[:1].isalpha() and not _MISSING.fullmatch(a) for a in answers)
-        return cls(delimiter == ";", marks.pop() if len(marks) == 1 else None, has_words)
+        mark = marks.pop() if len(marks) == 1 else None
+        return cls(delimiter == ";", mark, has_words, any(map(is_number, answers)))
 
     def read(self, cell: str) -> str:
         """Returns the answer with a decimal point, or raises `BadRow` if its value is in doubt."""
@@ -88,6 +91,9 @@ class AnswerFormat:
                 raise BadRow(f"{cause.format(answer)}; format the column as text and retype it")
         if not self.has_words and _MISSING.fullmatch(answer):
             raise BadRow(f"the answer {answer!r} marks a missing value; fill or empty the cell")
+        if self.has_numbers and _ACCOUNTING.fullmatch(answer):
+            number = answer.strip("()-")
+            raise BadRow(f"the answer {answer} could be -{number} or {number}; write which")
         if (match := _QUANTITY.fullmatch(answer)) and (digits := self._digits(match)) != match[2]:
             return match[1] + digits + match[3]
         return cell

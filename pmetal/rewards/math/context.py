@@ -44,6 +44,10 @@ _REJECTED = re.compile(
     r"|(?: \w+)?,? or (?:more|less|fewer|greater|higher|lower|so|not|something)\b(?! \w+ly)",
     re.I,
 )
+_SIGN = re.compile(r"[ $=]-$")
+# A box that touches these is a digit, a denominator or an exponent of some other value.
+_VALUE_BEFORE = re.compile(r"(?:^-|(?:^|[ $=])\d+\.?|\\[dt]?frac(?:\{[^{}]*\})?\{|\^\{?)$")
+_VALUE_AFTER = re.compile(r"[.,]?\d")
 _ASKS_EXTREME = re.compile(
     r"\b(?:minim|maxim|least|most|(?:few|small|larg|great|high|low|short|long)est|need|must)", re.I
 )
@@ -70,7 +74,8 @@ _UNIT = re.compile(r"[$ ]*([a-z]*)")
 def is_denied(reply: str, answer: TextSpan, question: str = "") -> bool:
     """Whether the reply negates the answer, gives it as a bound, or changes its value in words."""
     *earlier, before = SENTENCE_END.split(reply[max(0, answer.start - CONTEXT) : answer.start])
-    if before.endswith("-") and len(before) > 1 and before[-2] in " $=":
+    is_box = reply.startswith("\\", answer.start)
+    if _SIGN.search(before) or (is_box and _is_part_of_value(before, reply, answer.end)):
         return True
     before = _plain(before)
     if not before and _NEGATION.search(_plain(" ".join(earlier))):  # the answer is on its own line
@@ -103,6 +108,10 @@ def alternatives(reply: str, first: TextSpan, last: TextSpan, verbal: bool) -> l
         if len(found) > 8:
             break
     return found
+
+
+def _is_part_of_value(before: str, reply: str, end: int) -> bool:
+    return bool(_VALUE_BEFORE.search(before) or _VALUE_AFTER.match(reply, end))
 
 
 def _plain(text: str) -> str:

@@ -2,7 +2,7 @@
 
 import re
 
-from pmetal.data.marks import SENTENCE_END, TextSpan, distinct_texts, final_marks
+from pmetal.data.marks import CALCULATOR, SENTENCE_END, TextSpan, distinct_texts, final_marks
 from pmetal.rewards.math.context import alternatives, is_denied
 from pmetal.rewards.math.expressions import expressions
 
@@ -28,6 +28,7 @@ def final_answers(
     marked answer is preferred. Without one, the answer is the last expression or, with `verbal`,
     the concluding words.
     """
+    reply = CALCULATOR.sub(lambda note: "" if "=" in note[0] else note[0], reply)
     if final_marks(question):  # the question shows an example, which the reply may only be quoting
         reply = reply.replace(question.strip(), "")
     spans = final_marks(reply, truncated)

@@ -25,6 +25,8 @@ def golds(load, save, delimiter, answers):
         (",", ["1,250", "3.142", "1 250", "10.100.100.100"], None),
         (",", ["1,250", "1.250.000", "4"], None),
         (",", ["N/A", "billing", "2 January"], None),
+        (",", ["(1)", "(2)"], None),
+        (",", ["(3,400)", "4"], None),
         (",", ['="007"'], ["007"]),
     ],
 )
@@ -43,6 +45,8 @@ def test_numbers_are_read_in_the_tables_own_format(load, save, delimiter, writte
         (",", ["2-Jan"], "into the date 2-Jan"),
         (";", ["02. Jan"], "into the date"),
         (",", ["#SPILL!"], "a spreadsheet's error"),
+        (",", ["(1,250.50)", "4"], "could be -1,250.50 or 1,250.50"),
+        (",", ["3-", "4"], "could be -3 or 3"),
         (",", ["N/A", "4"], "marks a missing value"),
     ],
 )

@@ -212,15 +212,17 @@ def _rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def test_agrees_with_gsm8k_labels(scorer, public_data):
+@pytest.mark.parametrize(("is_marked", "least"), [(True, 1), (False, 0.988)])
+def test_agrees_with_gsm8k_labels(scorer, public_data, is_marked, least):
     agreements = []
     for row in _rows(public_data / "gsm8k/model_solutions.jsonl"):
         tries = [value for value in row.values() if isinstance(value, dict)]
         texts, gold = [t["solution"] for t in tries], row["ground_truth"].rpartition("A:")[2]
+        texts = texts if is_marked else [text.rpartition("\nA:")[0] or text for text in texts]
         graded = totals(scorer, group(*texts, prompt=row["question"], gold=gold))
         agreements += [g == t["is_correct"] for g, t in zip(graded, tries, strict=True)]
     assert len(agreements) == 1600
-    assert sum(agreements) / len(agreements) >= 0.998
+    assert sum(agreements) / len(agreements) >= least
 
 
 def test_math500_answers_match_themselves_and_their_solutions(scorer, public_data):

@@ -103,6 +103,13 @@ REPLIES = {
         "|\\boxed{3}. However, if we count him, \\boxed{4}.|\\boxed{4}, but 3 is also possible"
         "|@x=3 \\lor x=4|@x=3 \\quad x=4|@4 (also 3)|It is 4 hundred.|It is twice 4.",
     ),
+    "a box inside a value": (
+        "How many?",
+        "5",
+        "- \\boxed{5}|The answer is $2 + 3 = \\boxed{5}$.|2 + 3 = <<2+3=5>>5 cats|#### 5\n#### 5",
+        "-\\boxed{5}|1\\boxed{5}|0.\\boxed{5}|\\boxed{5}0|\\boxed{5}.5|\\frac{1}{\\boxed{5}}"
+        "|x^{\\boxed{5}}|<<2+3=5>>6|First guess \\boxed{4}. Second guess \\boxed{5}.",
+    ),
     "a sign in words": ("Find it.", "-4", "It is negative 4.", "It is not negative 4."),
     "an inequality": ("Solve.", "x > 5", "So x > 5.|@5 < x", "@5|@x >= 5"),
     "numbers inside words": (
