@@ -132,6 +132,8 @@ def _type(annotation: typing.Any, is_path: bool = False) -> str:
         return "Sequence[Mapping[str, Any]]"
     if origin is list:
         return f"{_type(members[0])} | Sequence[{_type(members[0])}]"
+    if origin is dict:
+        return f"Mapping[str, {_type(members[1])}]"
     if origin is typing.Literal:
         return f"Literal{list(members)}"
     if origin is collections.abc.Callable:

@@ -36,6 +36,7 @@ class Problem:
     tools: tuple[Message, ...] = ()  # the tools that the prompt offers, in OpenAI's form
     continuation: tuple[Message, ...] = ()  # the row's messages after `prompt`, ending in `reply`
     is_chat: bool = False  # supervised training also teaches the assistant's turns in `prompt`
+    has_environment: bool = False  # the row's other columns set the problem too, through `reset`
 
     @property
     def messages(self) -> list[Message]:
@@ -78,15 +79,33 @@ def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolUse:
+    """What an episode with tools adds to its completion."""
+
+    prompt_messages: int  # how many of the transcript's messages are the prompt
+    calls: int
+    failures: int
+    # By reward, the fields of the verdict that it gave in the environment's worker.
+    verdicts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
 class Completion:
-    """One attempt at a problem. A task app's episode or a taught chat may have several turns."""
+    """One attempt at a problem. An episode or a taught chat may have several turns."""
 
     turns: tuple[Turn, ...]
     text: str  # decoded from the ids, without the stop token
     truncated: bool = False
     task_reward: float | None = None  # the reward that a task app gave the episode
-    task_failure: str | None = None  # why the task app gave no reward
+    task_failure: str | None = None  # why the episode has no reward
     transcript: tuple[Message, ...] = ()  # an episode's whole conversation, with tool results
+    tool_use: ToolUse | None = None  # with --tools or --environment; `text` is then the last turn
+
+    @property
+    def ids_with_results(self) -> list[int]:
+        """All the ids after the prompt, of an episode with tools."""
+        first, last = self.turns[0], self.turns[-1]
+        return [*last.context[len(first.context) :], *last.ids]
 
     @property
     def ids(self) -> list[int]:

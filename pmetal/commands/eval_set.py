@@ -1,14 +1,16 @@
 """The held-out problems of a training run, and what measures the policy on them."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pmetal.commands.inputs import has_gold, read_rows, usable_rows, without
+from pmetal.commands.inputs import has_gold, usable_rows, without
 from pmetal.commands.loading import ModelFiles
+from pmetal.commands.tools import MakeSource, read_rows_for
 from pmetal.config.commands import TrainingSettings
-from pmetal.config.sections import RewardSettings, SamplingSettings
+from pmetal.config.sections import RewardSettings
 from pmetal.data.dataset import Dataset
 from pmetal.engine.engine import Engine
 from pmetal.errors import InputError
@@ -18,7 +20,8 @@ from pmetal.ops.noise import key_of
 from pmetal.records import Group, Problem
 from pmetal.rewards.choice import choose_rewards
 from pmetal.rewards.scorer import Scorer
-from pmetal.rollout.source import DatasetSource, GroupSource
+from pmetal.rollout.source import GroupSource
+from pmetal.rollout.tools.toolbox import Toolbox
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +43,21 @@ def read_eval_set(
     training: Dataset,
     scorer: Scorer | None,
     stack: contextlib.ExitStack,
+    toolbox: Toolbox | None,
+    make_source: MakeSource,
 ) -> EvalSet | None:
     """`scorer` has the run's rewards. Supervised training has none, and is graded by accuracy."""
+    key = key_of(settings.seed, "eval")
+
+    def source(problems: Sequence[Problem], engine: Engine) -> GroupSource:
+        return make_source(problems=problems, engine=engine, group_size=1, key=key)
+
     if settings.eval_dataset is None:
-        return None
-    dataset, grader = read_rows(settings, held_out=settings.eval_dataset), None
+        if not (scorer and settings.eval_every):
+            return None
+        rows = training.problems  # they are empty, and an environment sets other problems by `key`
+        return EvalSet(rows, "", functools.partial(source, rows), scorer, measure_of(scorer))
+    dataset, grader = read_rows_for(toolbox, settings, held_out=settings.eval_dataset), None
     is_graded = scorer is not None and measure_of(scorer) == "accuracy"
     if has_gold(dataset.problems) and not is_graded:
         accuracy = choose_rewards(RewardSettings(reward=["accuracy"]), has_gold=True)
@@ -65,12 +78,5 @@ def read_eval_set(
             len(seen),
             total,
         )
-    sampling, key = settings.section(SamplingSettings), key_of(settings.seed, "eval")
-
-    def make_source(engine: Engine) -> GroupSource:
-        return DatasetSource(dataset.problems, model.chat, engine, sampling, 1, key)
-
-    grader = grader if scorer else None
-    return EvalSet(
-        dataset.problems, dataset.fingerprint, make_source, judge, measure_of(judge), grader
-    )
+    sample, grader = functools.partial(source, dataset.problems), grader if scorer else None
+    return EvalSet(dataset.problems, dataset.fingerprint, sample, judge, measure_of(judge), grader)

@@ -12,16 +12,20 @@ from typing import Any
 from pmetal.commands.engine import build_engine, check_draft_model
 from pmetal.commands.inheriting import EVAL_SPLITS, find_record
 from pmetal.commands.inputs import (
-    completion_room,
     has_gold,
-    longest_prompt,
-    read_rows,
     usable_rows,
     without,
 )
 from pmetal.commands.loading import ModelFiles, load_model
 from pmetal.commands.planning import describe_workload, fit_or_refuse
 from pmetal.commands.rewarding import instruction_for_rewards, make_scorer
+from pmetal.commands.tools import (
+    check_tools,
+    length_limits,
+    open_toolbox,
+    read_rows_for,
+    source_maker,
+)
 from pmetal.config.commands import EvalSettings
 from pmetal.config.resolve import to_plain
 from pmetal.config.sections import SamplingSettings, TaskSettings
@@ -40,7 +44,7 @@ from pmetal.ops.noise import key_of
 from pmetal.records import mean
 from pmetal.reporting.progress import counting
 from pmetal.rewards.scorer import Scorer
-from pmetal.rollout.source import DatasetSource, GroupSource
+from pmetal.rollout.source import GroupSource
 from pmetal.server import require_http
 
 logger = logging.getLogger(__name__)
@@ -101,15 +105,17 @@ def _samples(settings: EvalSettings) -> int:
 def _prepare_dataset(
     settings: EvalSettings, world: World, stack: contextlib.ExitStack
 ) -> PreparedEval:
-    dataset = read_rows(settings, default_splits=EVAL_SPLITS)
-    scorer = stack.enter_context(make_scorer(settings, has_gold(dataset.problems)))
+    toolbox = open_toolbox(settings, stack)
+    dataset = read_rows_for(toolbox, settings, default_splits=EVAL_SPLITS)
+    scorer = stack.enter_context(make_scorer(settings, has_gold(dataset.problems), toolbox))
     if measure_of(scorer) == "accuracy":
         no_gold = [index for index, problem in enumerate(dataset.problems) if problem.gold is None]
         dataset = without(dataset, no_gold, "Name the gold answers with --response-column.")
     model = ModelFiles.find(settings, instruction_for_rewards(scorer))
     dataset = usable_rows(dataset, settings, model.chat, scorer)
+    check_tools(model, toolbox, dataset.problems)
 
-    seen = _trained_on(settings, model, dataset)
+    seen = [] if settings.dataset is None else _trained_on(settings, model, dataset)
     is_held_out = len(seen or ()) < len(dataset.problems)
     if seen and is_held_out:
         logger.warning(
@@ -118,12 +124,9 @@ def _prepare_dataset(
         dataset = without(dataset, seen, "")
     elif seen:
         logger.warning("Every problem was trained on, so these figures flatter the model.")
-    sampling, longest = (
-        settings.section(SamplingSettings),
-        longest_prompt(model.chat, dataset.problems),
-    )
-    completion_room(model, longest, settings.max_completion_length)
-    source = functools.partial(DatasetSource, dataset.problems, model.chat, settings=sampling)
+    longest, _ = length_limits(model, dataset.problems, settings.max_completion_length)
+    make_source = source_maker(settings, model.chat, toolbox, scorer, total_steps=1)
+    source = functools.partial(make_source, problems=dataset.problems)
     return PreparedEval(
         model, dataset, scorer, longest, source, None if seen is None else len(seen), is_held_out
     )

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from pmetal.config.sections import RewardSettings
+from pmetal.config.sections import RewardSettings, ToolSettings
 from pmetal.models import hub
 from pmetal.models.chat import Chat
 from pmetal.models.record import fingerprint
@@ -20,9 +20,12 @@ def of_tokenizer(chat: Chat) -> str:
     return digest(sorted(chat.tokenizer.get_vocab().items()), sorted(chat.stop_ids))
 
 
-def of_rewards(settings: RewardSettings) -> dict[str, str]:
-    """Fingerprints the reward model and each reward's source file, without running them."""
-    places = {spec.rpartition(":")[0] for spec in settings.reward if isinstance(spec, str)} - {""}
+def of_rewards(settings: RewardSettings, tools: ToolSettings) -> dict[str, str]:
+    """Fingerprints the reward model and each reward's and tool's file, without running them."""
+    given = tools.environment
+    factories = given.values() if isinstance(given, dict) else [given]
+    specs = (s for s in (*settings.reward, *tools.offered, *factories) if isinstance(s, str))
+    places = {spec if spec.endswith(".py") else spec.rpartition(":")[0] for spec in specs} - {""}
     files = filter(None, map(_source_file, sorted(places)))
     found = {file.name: digest(file.read_bytes()) for file in files}
     if settings.reward_model:

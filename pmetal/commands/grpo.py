@@ -9,15 +9,19 @@ from pmetal.commands.eval_set import EvalSet, read_eval_set
 from pmetal.commands.fingerprints import digest
 from pmetal.commands.finish import Summary
 from pmetal.commands.inputs import (
-    completion_room,
     has_gold,
-    longest_prompt,
-    preview_rows,
-    read_rows,
     usable_rows,
 )
 from pmetal.commands.prepared import PreparedRun, RunStart
 from pmetal.commands.rewarding import instruction_for_rewards, make_scorer
+from pmetal.commands.tools import (
+    check_tools,
+    length_limits,
+    open_toolbox,
+    preview,
+    read_rows_for,
+    source_maker,
+)
 from pmetal.commands.training_run import run_training
 from pmetal.config.commands import GrpoSettings
 from pmetal.config.sections import SamplingSettings, TaskSettings
@@ -28,7 +32,7 @@ from pmetal.memory.costs import BatchShape
 from pmetal.ops.noise import key_of
 from pmetal.rewards.scorer import Scorer
 from pmetal.rollout.collector import Collector
-from pmetal.rollout.source import DatasetSource, GroupSource
+from pmetal.rollout.source import GroupSource
 from pmetal.server import require_http
 from pmetal.training.rl import Lookahead, RolloutBuffer
 
@@ -42,35 +46,30 @@ def run(settings: GrpoSettings) -> Summary:
 
 def _prepare_dataset(settings: GrpoSettings, start: RunStart) -> PreparedRun:
     world, stack = start.world, start.stack
-    dataset = read_rows(settings)
+    toolbox = open_toolbox(settings, stack)
+    dataset = read_rows_for(toolbox, settings)
     settings = start.migrated(settings, dataset.problems)
-    scorer = stack.enter_context(make_scorer(settings, has_gold(dataset.problems)))
+    scorer = stack.enter_context(make_scorer(settings, has_gold(dataset.problems), toolbox))
     model = start.find_model(settings, instruction_for_rewards(scorer))
     check_draft_model(model.chat, settings)
     dataset = usable_rows(dataset, settings, model.chat, scorer)
-    eval_set = read_eval_set(settings, model, dataset, scorer, stack)
-    problems = dataset.problems
-    longest = longest_prompt(model.chat, [*problems, *(eval_set.problems if eval_set else ())])
-    sampling, size = settings.section(SamplingSettings), settings.num_generations
+    problems, size = dataset.problems, settings.num_generations
+    check_tools(model, toolbox, problems)
+    steps = settings.total_steps(len(problems))
+    make_source = source_maker(settings, model.chat, toolbox, scorer, steps)
+    eval_set = read_eval_set(settings, model, dataset, scorer, stack, toolbox, make_source)
+    every = [*problems, *(eval_set.problems if eval_set else ())]
+    batch = _batch(settings, *length_limits(model, every, settings.max_completion_length))
 
     def make_groups(engine: Engine, key: int) -> GroupSource:
-        return DatasetSource(problems, model.chat, engine, sampling, size, key)
+        return make_source(problems=problems, engine=engine, group_size=size, key=key)
 
     return PreparedRun(
-        *(
-            settings,
-            model,
-            dataset,
-            eval_set,
-            _batch(
-                settings, longest, completion_room(model, longest, settings.max_completion_length)
-            ),
-            settings.objective,
-        ),
+        *(settings, model, dataset, eval_set, batch, settings.objective),
         temperature=settings.temperature,
         make_source=functools.partial(_buffer, settings, world, scorer, make_groups),
-        preview=functools.partial(preview_rows, model.chat, problems),
-        reward_input=scorer.reward_input,
+        preview=functools.partial(preview, model.chat, toolbox, problems),
+        reward_input="messages" if toolbox else scorer.reward_input,
     )
 
 

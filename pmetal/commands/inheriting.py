@@ -88,6 +88,7 @@ def _defaults(kind: type[ModelCommandSettings], record: "TrainingRecord", values
         defaults |= {name: getattr(record, name) for name in _LIMITS}
         defaults |= _columns(kind, record, values)
     if kind.command == "eval":
+        _refuse_without_tools(record, values)
         defaults |= _rewards(record, values)
     return {
         name: x for name, x in defaults.items() if name in kind.model_fields.keys() - values.keys()
@@ -115,6 +116,16 @@ def _columns(kind: type[ModelCommandSettings], record: "TrainingRecord", values:
         else None
         for name, column in named.items()
     }
+
+
+def _refuse_without_tools(record: "TrainingRecord", values: Values) -> None:
+    if record.tool_flags and not any(map(values.get, ("tools", "environment", "task_url"))):
+        has_own = values.get("reward") or values.get("reward_model")
+        flags = shlex.join([*record.tool_flags, *(() if has_own else record.task_flags)])
+        raise InputError(
+            "The run was trained with tools, which are code, and eval never takes code from a "
+            f"run. To do without them, give --tools none. If you trust them, add: {flags}"
+        )
 
 
 def _rewards(record: "TrainingRecord", values: Values) -> Values:

@@ -12,6 +12,7 @@ from pmetal.config.sections import (
     ObjectiveSettings,
     RewardSettings,
     SamplingSettings,
+    ToolSettings,
     VisionSettings,
     WeightSettings,
 )
@@ -56,7 +57,7 @@ def describe_workload(
         _rollout_cost(model, settings, batch),
         adapter_parameters=loaded,
         copies_weights=is_full and bool(getattr(settings, "beta", 0)),
-        is_multi_turn=getattr(settings, "dataset", None) is None,
+        is_multi_turn=getattr(settings, "dataset", None) is None or _calls_tools(settings),
         evaluates=bool(getattr(settings, "eval_dataset", None)),
         reward_model_bytes=reward_model_bytes(rewards),
         vision=VisionShape.read(folder, model, vision.max_image_size) if vision.vlm else None,
@@ -81,6 +82,10 @@ def fit_or_refuse(workload: Workload, settings: ModelCommandSettings) -> MemoryP
     )
 
 
+def _calls_tools(settings: ModelCommandSettings) -> bool:
+    return settings.command != "train" and settings.section(ToolSettings).has_tools
+
+
 def _rollout_cost(
     model: ModelShape, settings: ModelCommandSettings, batch: BatchShape
 ) -> RolloutCost | None:
@@ -89,6 +94,9 @@ def _rollout_cost(
         batch = replace(batch, group_size=1, groups=seqs)
     elif settings.command == "train":
         return None
+    if _calls_tools(settings):  # a later turn's prompt is its own, and has the episode so far
+        whole, seqs = batch.prompt_tokens + batch.completion_tokens, batch.groups * batch.group_size
+        batch = replace(batch, prompt_tokens=whole, group_size=1, groups=seqs)
     engine, sampling = settings.section(EngineSettings), settings.section(SamplingSettings)
     can_draft = not model.is_unbatched and not any(block.state for block in model.blocks)
     drafts = can_draft and (engine.speculative or bool(engine.draft_model))

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -13,7 +12,7 @@ from pmetal.commands.eval_set import EvalSet
 from pmetal.commands.loading import ModelFiles
 from pmetal.commands.migration import is_format_1, migrate_settings
 from pmetal.config.commands import TrainingSettings
-from pmetal.config.sections import RewardSettings
+from pmetal.config.sections import RewardSettings, ToolSettings
 from pmetal.data.dataset import Dataset
 from pmetal.distributed.world import World
 from pmetal.engine.engine import Engine
@@ -68,9 +67,10 @@ class PreparedRun:
 
     @property
     def total_steps(self) -> int:
-        draws = len(self.dataset.problems) * self.settings.epochs
-        return self.settings.max_steps or math.ceil(draws / self.settings.prompts_per_step)
+        return self.settings.total_steps(len(self.dataset.problems))
 
     @functools.cached_property
     def reward_fingerprints(self) -> dict[str, str]:
-        return fingerprints.of_rewards(self.settings.section(RewardSettings))
+        return fingerprints.of_rewards(
+            self.settings.section(RewardSettings), self.settings.section(ToolSettings)
+        )

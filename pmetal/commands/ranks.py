@@ -15,13 +15,15 @@ from pmetal.distributed.world import World
 _EACH_ITS_OWN = {
     *("max_memory", "gradient_checkpointing", "require_fused_logp", "report_to"),
     "wired_limit",
-    *("task_url", "callback_host", "callback_url", "max_concurrent_rollouts"),
+    *("task_url", "callback_host", "callback_url", "max_concurrent_rollouts", "tool_workers"),
     *("model", "dataset", "eval_dataset", "adapter"),  # compared by content, wherever they lie
 }
 
 
 def check_same_settings(world: World, settings: TrainingSettings) -> None:
     def bare(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: bare(item) for name, item in value.items()}
         return [*map(bare, value)] if isinstance(value, list) else PurePath(value).name
 
     own = {"pmetal's version": __version__, "the command": settings.command}

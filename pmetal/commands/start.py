@@ -18,6 +18,7 @@ from pmetal.commands import fingerprints, resuming
 from pmetal.commands.engine import build_engine
 from pmetal.commands.loading import load_model
 from pmetal.commands.prepared import PreparedRun, RunStart
+from pmetal.commands.tools import common_tools
 from pmetal.config.folders import CONFIG_FILE
 from pmetal.config.resolve import to_plain
 from pmetal.config.sections import AsyncSettings, SamplingSettings, WatchSettings, WeightSettings
@@ -162,6 +163,7 @@ def _constants(run: PreparedRun, model: str, policy: Policy, budgets: list[int])
         instruction=chat.instruction,
         template=chat.template_source,
         date=chat.today,
+        tools=common_tools(problems),
         problem_hashes=ProblemHashes.of(problems, earlier).encode(),
     )
     return SavedState(

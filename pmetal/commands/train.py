@@ -13,14 +13,15 @@ from pmetal.commands.inputs import (
     likely_longest,
     longest_prompt,
     preview_rows,
-    read_rows,
     usable_rows,
     without,
 )
 from pmetal.commands.loading import ModelFiles
 from pmetal.commands.prepared import PreparedRun, RunStart
+from pmetal.commands.tools import open_toolbox, read_rows_for
 from pmetal.commands.training_run import run_training
 from pmetal.config.commands import TrainSettings
+from pmetal.config.sections import SamplingSettings
 from pmetal.data.columns import plain_name
 from pmetal.data.dataset import Dataset
 from pmetal.memory.costs import BatchShape
@@ -28,6 +29,7 @@ from pmetal.models.chat import ASK_FOR_BOX
 from pmetal.models.pack import Tree
 from pmetal.models.replies import taught_group, taught_turns
 from pmetal.records import ASK_FOR_LETTER, Group, Problem
+from pmetal.rollout.source import DatasetSource
 from pmetal.training.sft import SFT, SupervisedExamples
 
 logger = logging.getLogger(__name__)
@@ -66,7 +68,8 @@ def _is_maths(problem: Problem) -> bool:
 
 
 def _prepare(settings: TrainSettings, start: RunStart) -> PreparedRun:
-    dataset = read_rows(settings)
+    toolbox = open_toolbox(settings, start.stack)
+    dataset = read_rows_for(toolbox, settings)
     if settings.thinking is None and any(problem.thinking for problem in dataset.problems):
         logger.info(
             "The rows have thinking, so the prompts ask for it, as --reasoning-rewards does."
@@ -78,8 +81,12 @@ def _prepare(settings: TrainSettings, start: RunStart) -> PreparedRun:
     chat, size = model.chat, settings.prompts_per_step
     dataset = usable_rows(dataset, settings, chat, None)
     dataset = _within_context(dataset, model)
-    eval_set = read_eval_set(settings, model, dataset, None, start.stack)
-    if eval_set and not (instruction and has_gold(eval_set.problems)):  # there is no maths to grade
+    make_source = functools.partial(
+        DatasetSource, chat=chat, settings=settings.section(SamplingSettings)
+    )
+    eval_set = read_eval_set(settings, model, dataset, None, start.stack, toolbox, make_source)
+    # The loss is the measure if there is no maths to grade, or an answer would need tools to run.
+    if eval_set and (toolbox or not (instruction and has_gold(eval_set.problems))):
         examples = [taught_group(chat, problem) for problem in eval_set.problems]
         eval_set = replace(eval_set, measure="loss", examples=examples)
 

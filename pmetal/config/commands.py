@@ -19,6 +19,8 @@ from pmetal.config.sections import (
     SamplingSettings,
     Section,
     TaskSettings,
+    ToolCallSettings,
+    ToolSettings,
     VisionSettings,
     WatchSettings,
     WeightSettings,
@@ -42,8 +44,38 @@ class ModelCommandSettings(ModelSettings):
         return getattr(self, "train_mode", "") == "qlora" or bool(getattr(self, "quantise", None))
 
 
-class InputSettings(ModelCommandSettings, DataSettings, PromptSettings, VisionSettings):
+class InputSettings(
+    ModelCommandSettings, DataSettings, PromptSettings, VisionSettings, ToolSettings
+):
     """The settings of every command that shows a dataset's rows to a model."""
+
+
+class RolloutSettings(ToolCallSettings, TaskSettings):
+    """The settings of the commands that can run episodes."""
+
+    @property
+    def has_problems(self) -> bool:
+        """Whether one thing supplies them: a dataset, an app, or an environment by itself."""
+        has_rows = getattr(self, "dataset", None) is not None
+        if self.task_url:
+            return not has_rows
+        return has_rows or not isinstance(self.environment, dict | None)
+
+    @model_validator(mode="after")
+    def _can_call_tools(self) -> Self:
+        own = dict(self)
+        conflicts = {
+            "--task-url, whose app offers its own tools": self.task_url,
+            "--vlm, since a turn's KV is found by its tokens, and not its images": own["vlm"],
+            "--chat-template none, which has no turns": own["chat_template"] == "none",
+            "--partial-rollouts, which cannot pause an episode": own.get("partial_rollouts"),
+        }
+        if self.has_tools and (conflict := next(filter(conflicts.get, conflicts), None)):
+            given = "--tools" if self.offered else "--environment"
+            raise ValueError(f"{given} cannot be used with {conflict}. Drop one of them.")
+        if self.environment == {}:
+            raise ValueError("environment_factory is an empty dict. Give it an environment.")
+        return self
 
 
 class TrainingSettings(
@@ -84,17 +116,19 @@ class GrpoSettings(
     ObjectiveSettings,
     RewardSettings,
     AsyncSettings,
-    TaskSettings,
+    RolloutSettings,
 ):
     command = "grpo"
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
-        if (self.dataset is None) == (self.task_url is None):
+        if not self.has_problems:
             raise ValueError(
                 "Give either --dataset or --task-url: that is where problems come from."
             )
-        if self.eval_every and self.eval_dataset is None and self.task_url is None:
+        if self.dataset is None and not self.task_url and not self.max_steps:
+            raise ValueError("With no --dataset, only --max-steps can end the run. Give it.")
+        if self.eval_every and self.eval_dataset is None and self.dataset is not None:
             raise ValueError("--eval-every needs rows to evaluate on. Add --eval-dataset.")
         if self.task_url and self.eval_dataset is not None:
             raise ValueError(
@@ -143,7 +177,7 @@ class EvalSettings(
     GroupSettings,
     EngineSettings,
     RewardSettings,
-    TaskSettings,
+    RolloutSettings,
 ):
     """Evaluation"""
 
@@ -165,7 +199,7 @@ class EvalSettings(
 
     @model_validator(mode="after")
     def _has_problems(self) -> Self:
-        if (self.dataset is None) == (self.task_url is None):
+        if not self.has_problems:
             raise ValueError(
                 "--dataset is required: a file, a folder or a Hub id. Or give --task-url alone."
             )

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from pmetal.config.commands import TrainSettings
 from pmetal.config.sections import (
+    EpisodeSettings,
     ObjectiveSettings,
     SamplingSettings,
     Section,
@@ -22,7 +23,9 @@ _NEEDS = {
     ("async_rewards", "partial_rollouts"): ["max_policy_age"],
     ("speculative", "draft_model"): ["speculative_draft_tokens"],
     ("reward_model",): ["reward_model_weight", "reward_model_max_length", "reward_model_template"],
-    ("task_url",): list(TaskSettings.model_fields),
+    ("task_url",): [n for n in TaskSettings.model_fields if n not in EpisodeSettings.model_fields],
+    ("task_url", "tools", "environment"): list(EpisodeSettings.model_fields),
+    ("tools", "environment"): ["tool_timeout", "tool_workers", "tool_wait"],
 }
 
 

@@ -13,6 +13,8 @@ class _Shared(TypedDict, total=False):
     top_p: float
     top_k: int
     output: StrPath | None
+    tools: str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
+    environment: StrPath | Callable[..., Any] | Mapping[str, str | Callable[..., Any]] | None
     vlm: bool
     max_image_size: int
     system_prompt: str | None
@@ -34,6 +36,9 @@ class _Shared(TypedDict, total=False):
     wired_limit: bool | None
     seed: int
     max_prompt_length: int
+    environment_factory: (
+        StrPath | Callable[..., Any] | Mapping[str, str | Callable[..., Any]] | None
+    )
 
 
 class _Training(_Shared, total=False):
@@ -65,16 +70,19 @@ class _Training(_Shared, total=False):
 
 
 class GrpoKeywords(_Training, total=False):
+    max_turns: int | None
+    max_concurrent_rollouts: int
     task_url: str | None
     task_env: str | None
     task_seeds: str
     task_eval_seeds: str | None
-    max_turns: int
-    max_concurrent_rollouts: int
     task_timeout: float
     task_retries: int
     callback_host: str
     callback_url: str | None
+    tool_timeout: float
+    tool_workers: int
+    tool_wait: float
     partial_rollouts: bool
     async_rewards: bool
     max_policy_age: int
@@ -111,16 +119,19 @@ class TrainKeywords(_Training, total=False):
 
 
 class EvalKeywords(_Shared, total=False):
+    max_turns: int | None
+    max_concurrent_rollouts: int
     task_url: str | None
     task_env: str | None
     task_seeds: str
     task_eval_seeds: str | None
-    max_turns: int
-    max_concurrent_rollouts: int
     task_timeout: float
     task_retries: int
     callback_host: str
     callback_url: str | None
+    tool_timeout: float
+    tool_workers: int
+    tool_wait: float
     reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
     reward_messages: bool
     reward_model: StrPath | None

@@ -37,9 +37,9 @@ _NOT_SAVED = {
 }
 MAY_BE_PATHS = {
     *("model", "adapter", "draft_model", "reward_model"),
-    *("dataset", "eval_dataset", "chat_template", "reward"),
+    *("dataset", "eval_dataset", "chat_template", "reward", "tools", "environment"),
 }
-ALIASES = {"max_prompt_length": "max_seq_len"}
+ALIASES = {"max_prompt_length": "max_seq_len", "environment_factory": "environment"}
 
 # Takes the values that the user chose. Returns them, and the defaults that an adapter supplies.
 Inherit = Callable[[type[Any], dict[str, Any]], tuple[dict[str, Any], dict[str, Any]]]
@@ -103,10 +103,12 @@ def _without_overruled_preset(saved: dict[str, Any], given: dict[str, Any]) -> d
     return {name: value for name, value in saved.items() if (name, value) not in parts}
 
 
-def _absolute(value: str | list[str]) -> str | list[str]:
+def _absolute(value: Any) -> Any:
     """Makes a path absolute, so that it means the same from any folder. A `:` may follow it."""
     if isinstance(value, list):
-        return [str(_absolute(spec)) if ".py:" in spec else spec for spec in value]
+        return [_absolute(spec) if ".py:" in f"{spec}:" else spec for spec in value]
+    if isinstance(value, dict):
+        return {name: _absolute(spec) for name, spec in value.items()}
     for path in (value, value.partition(":")[0]):
         if value != "none" and path and os.path.exists(path):  # noqa: PTH110  (never raises)
             return str(Path(path).resolve()) + value[len(path) :]
@@ -118,6 +120,8 @@ def _plain(value: Any) -> Any:
         if value and isinstance(value[0], dict):
             return f"<{len(value)} rows given in Python>"
         return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
     if callable(value):
         name = getattr(value, "__qualname__", type(value).__name__)
         return f"{getattr(value, '__module__', '')}:{name}"

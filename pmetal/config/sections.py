@@ -1,5 +1,6 @@
 """Declares every setting, in the sections that `--help` shows. A docstring is a section's title."""
 
+import math
 from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
@@ -167,6 +168,9 @@ class RunSettings(Section):
     dry_run: bool = setting(
         False, "Check the inputs and print the plan, without loading the weights."
     )
+
+    def total_steps(self, problems: int) -> int:
+        return self.max_steps or math.ceil(problems * self.epochs / self.prompts_per_step)
 
     @model_validator(mode="after")
     def _resume_or_overwrite(self) -> Self:
@@ -355,7 +359,63 @@ class AsyncSettings(Section):
         return self.max_policy_age if self.async_rewards or self.partial_rollouts else 0
 
 
-class TaskSettings(Section):
+class ToolSettings(Section):
+    """Tools"""
+
+    tools: list[str | Callable[..., Any]] = setting(
+        [],
+        "Offer the model this file's public functions. They run unconfined, on arguments that it "
+        "chooses. Repeatable.",
+        metavar="FILE.py",
+    )
+    environment: str | Callable[..., Any] | dict[str, str | Callable[..., Any]] | None = setting(
+        None,
+        "Make an instance of this class for each rollout, and offer its public methods as tools.",
+        also=("--environment-factory",),
+        metavar="FILE.py:Class",
+    )
+
+    @property
+    def offered(self) -> list[str | Callable[..., Any]]:
+        """`--tools none` tells `pmetal eval` to do without those that a run was trained with."""
+        return [spec for spec in self.tools if spec != "none"]
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.offered) or self.environment is not None
+
+
+class ToolCallSettings(ToolSettings):
+    """Tools"""
+
+    tool_timeout: float = setting(
+        60.0, "How long one call of a tool may take.", metavar="SECONDS", gt=0
+    )
+    tool_workers: int = setting(8, "The most processes that run tools, on each machine.", ge=1)
+    tool_wait: float = setting(
+        1.0,
+        "How long a call may run before the other episodes take their next turns without it. If "
+        "none takes longer, timing has no effect on a run.",
+        metavar="SECONDS",
+        ge=0,
+    )
+
+
+class EpisodeSettings(Section):
+    """Episodes"""
+
+    max_turns: int | None = setting(
+        None,
+        "The most turns in an episode. Default: 8 with a task app, and no limit with tools.",
+        ge=1,
+        le=10_000,
+    )
+    max_concurrent_rollouts: int = setting(
+        32, "The most episodes that run at once, on each machine.", ge=1
+    )
+
+
+class TaskSettings(EpisodeSettings):
     """Task apps"""
 
     task_url: str | None = setting(
@@ -365,10 +425,6 @@ class TaskSettings(Section):
     task_seeds: str = setting("0:1000", "The seeds to train on.", metavar="FIRST:END")
     task_eval_seeds: str | None = setting(
         None, "Seeds to evaluate on. Default, with --eval-every: the next 64.", metavar="FIRST:END"
-    )
-    max_turns: int = setting(8, "The most turns in an episode.", ge=1, le=10_000)
-    max_concurrent_rollouts: int = setting(
-        32, "The most episodes that run at once, on each machine.", ge=1
     )
     task_timeout: float = setting(
         120.0, "How long the app may be silent, or down.", metavar="SECONDS", gt=0
@@ -388,6 +444,10 @@ class TaskSettings(Section):
                 f"{self.task_seeds}. Evaluate on seeds that are not trained on."
             )
         return self
+
+    @property
+    def app_turns(self) -> int:
+        return self.max_turns or 8
 
     @property
     def training_seeds(self) -> range:

@@ -34,13 +34,16 @@ def load_dataset(
     *,
     held_out: str | list[Row] | None = None,
     default_splits: tuple[str, ...] = ("train",),
+    needs_prompt: bool = True,
 ) -> Dataset:
     """Reads `settings.dataset`, or else the test or validation split of `held_out`.
 
     A source's name may end in a split, as `org/name:test[:50]` does.
     """
     source = open_source(settings, held_out, default_splits)
-    recogniser = Recogniser(ColumnFlags(settings.prompt_column, settings.response_column))
+    recogniser = Recogniser(
+        ColumnFlags(settings.prompt_column, settings.response_column), needs_prompt
+    )
     bad_rows = _BadRows(settings.skip_bad_rows)
     problems, digest = [], hashlib.sha256()
     hash_image = functools.cache(_hash_file)

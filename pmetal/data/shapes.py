@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pmetal.data import conversation
@@ -36,10 +36,20 @@ class Recogniser:
     """Makes a problem of each row of one dataset, and records which columns it used."""
 
     flags: ColumnFlags
+    needs_prompt: bool = True  # or else an environment supplies it
     uses: ColumnUses = field(default_factory=ColumnUses)
     _letters: GoldLetters = field(default_factory=GoldLetters)
 
     def problem(self, row: Row, origin: str, locate: Locate) -> Problem:
+        try:
+            return self._problem(row, origin, locate)
+        except BadRow:
+            if self.needs_prompt or self.flags.prompt or not (blank := _blank_prompt(row)):
+                raise
+        problem = self._problem({**row, "prompt": "?"}, origin, locate)
+        return replace(problem, prompt=[*problem.messages[:-1], *blank], system=None, columns=row)
+
+    def _problem(self, row: Row, origin: str, locate: Locate) -> Problem:
         layout = find_columns(tuple(row), self.flags)
         prompt, closing, is_chat = self._prompt(row, layout)
         answer = self._answer(row, layout)
@@ -187,6 +197,14 @@ class Recogniser:
         if tools := read_tools(cell):
             self.uses.add("tools", column)
         return tools
+
+
+def _blank_prompt(row: Row) -> list[Message]:
+    """The row's prompt, if that is missing or has nothing from the user yet."""
+    if is_empty(value := unpacked(row.get("prompt"))):
+        return [{"role": "user", "content": ""}]
+    messages = conversation.read_messages(value) if _is_messages(value) else []
+    return [] if any(m["role"] == "user" and m["content"] for m in messages) else messages
 
 
 def _is_messages(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 from collections.abc import Sequence
 from typing import Self
 
@@ -43,6 +44,8 @@ def _hash(problem: Problem) -> bytes:
             texts += [content] if isinstance(content, str) else [p.get("text", "") for p in content]
     words = " ".join(" ".join(texts).split())
     digest = hashlib.blake2b(words.encode(errors="replace"), digest_size=8)
+    if problem.has_environment:
+        digest.update(json.dumps(problem.columns, sort_keys=True, default=str).encode())
     for image in problem.images:
         digest.update(image if isinstance(image, bytes) else image.read_bytes())
     return digest.digest()

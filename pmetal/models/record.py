@@ -52,6 +52,8 @@ class TrainingRecord(BaseModel):
     task_seeds: str = "0:1000"
     problem_hashes: str | None = None  # of the prompts that were trained on, in base64
     task_flags: list[str] = []  # the --reward, --reward-model and --task-url flags, as typed
+    tool_flags: list[str] = []  # the --tools and --environment flags
+    tools: list[dict[str, Any]] = []  # their schemas, if every prompt offered the same
     details: dict[str, str | int | float | bool] = {}  # other settings, for the model card
 
 
@@ -67,7 +69,13 @@ def record_of(settings: dict[str, Any], **resolved: Any) -> TrainingRecord:
     flags = [word for spec in settings.get("reward", ()) for word in ("--reward", spec)]
     for name in filter(settings.get, _TASK_FLAGS):
         flags += ["--" + name.replace("_", "-"), settings[name]]
+    environment = settings.get("environment", {})
+    factories = environment.values() if isinstance(environment, dict) else [environment]
+    tool_flags = [("--tools", spec) for spec in settings.get("tools", ()) if spec != "none"]
+    tool_flags += [("--environment", spec) for spec in factories]
     derived = {
+        "tool_flags": [word for pair in tool_flags for word in pair],
+        "tools": [],
         "is_whole_model": settings["train_mode"] == "full",
         "quantise": settings["train_mode"] == "qlora",
         "thinking": bool(settings.get("thinking") or settings.get("reasoning_rewards")),

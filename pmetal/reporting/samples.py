@@ -28,7 +28,7 @@ class LoggedCompletion:
     length: float | None
     failures: dict[str, str]
     extra: dict[str, str]
-    transcript: str | None  # a task app's whole episode
+    transcript: str | None  # a whole episode
 
     def reasons(self, gold: str | None) -> list[str]:
         """Returns sentences that explain the completion's reward."""
@@ -142,10 +142,22 @@ def _transcript(messages: Any) -> str | None:
         return None
     paragraphs = []
     for message in messages:
-        parts = [message.get(key) for key in ("reasoning_content", "content", "tool_calls")]
+        calls = message.get("tool_calls")
+        written = map(_call, calls) if isinstance(calls, list) else [calls]
+        parts = [message.get("reasoning_content"), message.get("content"), *written]
         body = "\n".join(_text(part) for part in parts if part)
-        paragraphs.append(f"{message.get('role')}: {body}")
+        speaker = " ".join(_text(message[key]) for key in ("role", "name") if message.get(key))
+        paragraphs.append(f"{speaker}: {body}")
     return "\n\n".join(paragraphs) or None
+
+
+def _call(call: Any) -> Any:
+    """Writes a tool call as `calls name(key=value)`. A log may have anything in its place."""
+    match call:
+        case {"function": {"name": name, "arguments": dict(arguments)}}:
+            pairs = (f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in arguments.items())
+            return f"calls {name}({', '.join(pairs)})"
+    return call
 
 
 def _text(value: Any) -> str:

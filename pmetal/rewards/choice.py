@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +30,13 @@ def choose_rewards(
     reasoning: bool = False,
     overlong: tuple[int, float] | None = None,
     task: bool = False,
+    environment: Sequence[Weighted] = (),
 ) -> list[Weighted]:
     """Returns the rewards to use, without starting their worker processes.
 
     `reasoning` adds the format and repetition rewards. `overlong` adds DAPO's length penalty: it
     holds the token limit, and the final fraction of it in which the penalty grows. `task` says
-    that the completions are a task app's episodes.
+    that the completions are a task app's episodes. `environment` has the environments' own rewards.
     """
     built_in: dict[str, Reward] = {
         "accuracy": Accuracy(settings.reward_timeout),
@@ -44,7 +45,7 @@ def choose_rewards(
     }
     if task:
         built_in["task"] = rules.TaskReward()
-    chosen: dict[str, Weighted] = {}
+    chosen = {term.name: term for term in environment}
 
     def add(name: str, reward: Reward, weight: float = 1.0) -> None:
         chosen.setdefault(name, Weighted(name, reward, weight))
@@ -70,7 +71,7 @@ def choose_rewards(
         )
     if task:
         add("task", built_in["task"])
-    elif has_gold and not settings.reward:
+    elif has_gold and not (settings.reward or environment):
         add("accuracy", DefaultAccuracy(settings.reward_timeout))
     if settings.reward_model:
         add("reward_model", RewardModel(settings), settings.reward_model_weight)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from pmetal.errors import InputError, RunError
 from pmetal.masking import mask_secrets
@@ -25,27 +25,42 @@ _ALWAYS = ("prompts", "completions", "completion_ids", "trainer_state", "log_ext
 
 
 @dataclass(frozen=True, slots=True)
+class Attempt:
+    """One completion. An episode with tools also has its own messages, and may have the rest."""
+
+    text: str
+    ids: list[int]
+    messages: list[Message] | None = None
+    prompt: list[Message] | None = None  # with the text that its environment added
+    environment: Any = None
+
+
+@dataclass(frozen=True, slots=True)
 class Call:
     """One group to score. The completions are passed as messages if the prompt is messages."""
 
     prompt: str | list[Message]
-    completions: list[tuple[str, list[int]]]  # the text and the token ids of each
+    completions: list[Attempt]
     columns: Mapping[str, Any]
     progress: Progress
 
 
 def load(source: str | bytes) -> Callable[[Any], Any]:
-    """Loads the function, and returns the worker's request handler.
+    return handler(pickle.loads(source) if isinstance(source, bytes) else import_function(source))
+
+
+def handler(function: Callable[..., Any], with_environments: bool = False) -> Callable[[Any], Any]:
+    """Returns the worker's request handler for a reward function.
 
     The handler scores a `Call`. Given a set of column names instead, it checks that the function's
     signature can be satisfied with them.
     """
-    function = pickle.loads(source) if isinstance(source, bytes) else _import(source)
     runner = asyncio.Runner()
+    more = frozenset({"environments"} if with_environments else ())
 
     def handle(request: Call | frozenset[str]) -> list[Verdict]:
         if not isinstance(request, Call):
-            _check_signature(function, request)
+            _check_signature(function, request | more)
             return []
         log = _Log(len(request.completions))
         result = function(**_arguments(function, request, log))
@@ -54,7 +69,7 @@ def load(source: str | bytes) -> Callable[[Any], Any]:
 
     async def handle_async(request: Call | frozenset[str]) -> list[Verdict]:
         if not isinstance(request, Call):
-            _check_signature(function, request)
+            _check_signature(function, request | more)
             return []
         log = _Log(len(request.completions))
         return log.verdicts(await function(**_arguments(function, request, log)))
@@ -63,14 +78,22 @@ def load(source: str | bytes) -> Callable[[Any], Any]:
     return handle_async if is_async else handle
 
 
-def _import(spec: str) -> Callable[..., Any]:
-    where, _, name = spec.rpartition(":")
+def verdict(value: Any) -> Verdict:
+    """The verdict for a number that a user's code returned."""
+    return _Log(1).verdicts([value])[0]
+
+
+def import_module(where: str) -> ModuleType:
+    """Imports a module, or a .py file. Either runs once, however many functions it is to give."""
     sys.path.append(str(Path.cwd()))
-    module = (
-        _run_file(Path(where).expanduser())
-        if where.endswith(".py")
-        else importlib.import_module(where)
-    )
+    if where.endswith(".py"):
+        return _run_file(Path(where).expanduser().absolute())
+    return importlib.import_module(where)
+
+
+def import_function(spec: str) -> Callable[..., Any]:
+    where, _, name = spec.rpartition(":")
+    module = import_module(where)
     try:
         function: Any = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -79,13 +102,17 @@ def _import(spec: str) -> Callable[..., Any]:
         defined = [
             name
             for name, value in vars(module).items()
-            if inspect.isfunction(value) and value.__module__ == module.__name__
+            if callable(value) and getattr(value, "__module__", "") == module.__name__
         ]
         raise InputError(f"{where} has no function {name}. It has: {', '.join(defined) or 'none'}.")
     return function
 
 
 def _run_file(path: Path) -> ModuleType:
+    loaded = sys.modules.get(path.stem), sys.modules.get(f"_{path.stem}_reward")
+    for earlier in loaded:
+        if Path(getattr(earlier, "__file__", None) or "").resolve() == path.resolve():
+            return cast(ModuleType, earlier)
     sys.path.insert(0, str(path.resolve().parent))  # so that it can import the files beside it
     name = f"_{path.stem}_reward" if path.stem in sys.modules else path.stem
     spec = importlib.util.spec_from_file_location(name, path)
@@ -98,14 +125,14 @@ def _run_file(path: Path) -> ModuleType:
 def _check_signature(function: Callable[..., Any], columns: frozenset[str]) -> None:
     offered = [*_ALWAYS, *sorted(columns - _NOT_COLUMNS)]
     try:
-        inspect.signature(function).bind(**_accepted(function, dict.fromkeys(offered)))
+        inspect.signature(function).bind(**accepted(function, dict.fromkeys(offered)))
     except TypeError as error:
         raise InputError(
             f"cannot be called: {error}. Name its parameters from: {', '.join(offered)}."
         ) from None
 
 
-def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+def accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return arguments
@@ -120,12 +147,14 @@ def _arguments(function: Callable[..., Any], call: Call, log: "_Log") -> dict[st
         name: each(value) for name, value in call.columns.items() if name not in _NOT_COLUMNS
     }
     arguments |= {
-        "prompts": each(call.prompt),
+        "prompts": [copy.deepcopy(one.prompt or call.prompt) for one in call.completions],
         "completions": [
-            text if isinstance(call.prompt, str) else [{"role": "assistant", "content": text}]
-            for text, _ in call.completions
+            one.text
+            if isinstance(call.prompt, str)
+            else one.messages or [{"role": "assistant", "content": one.text}]
+            for one in call.completions
         ],
-        "completion_ids": [ids for _, ids in call.completions],
+        "completion_ids": [one.ids for one in call.completions],
         "trainer_state": SimpleNamespace(
             global_step=max(call.progress.step - 1, 0),  # TRL counts the steps that are finished
             max_steps=call.progress.max_steps,
@@ -133,7 +162,9 @@ def _arguments(function: Callable[..., Any], call: Call, log: "_Log") -> dict[st
         "log_extra": log.extra,
         "log_metric": log.metric,
     }
-    return _accepted(function, arguments)
+    if call.completions[0].environment is not None:
+        arguments["environments"] = [one.environment for one in call.completions]
+    return accepted(function, arguments)
 
 
 class _Log:

@@ -54,6 +54,7 @@ def overlong(limit: int, fraction: float) -> Rule:
 
     def judge(completion: Completion, prompt: Prompt) -> float:
         length = max((len(turn.ids) for turn in completion.turns), default=0)
+        length = len(completion.ids_with_results) if completion.tool_use else length
         return max(-1.0, min(0.0, (limit - length) / ramp - 1))
 
     return Rule(judge)

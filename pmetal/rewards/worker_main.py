@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import os
 import pickle
@@ -9,8 +10,10 @@ import pkgutil
 import signal
 import socket
 import struct
+import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -47,7 +50,8 @@ def main(descriptor: int) -> None:
 def _serve(channel: socket.socket) -> None:
     """Answers requests. A synchronous handler runs on the main thread, outside any event loop.
 
-    It is therefore free to use signal alarms, or to run an event loop of its own.
+    It is therefore free to use signal alarms, or to run an event loop of its own. If it has
+    `returns_futures` set, it may return a future, and later requests do not wait for that.
     """
     handler, stream = None, channel.makefile("rb")
     _, (entry, arguments) = _read(stream)
@@ -56,13 +60,26 @@ def _serve(channel: socket.socket) -> None:
     if handler is None:
         return
     is_async = inspect.iscoroutinefunction(handler)
-    channel.sendall(frame((START, is_async, None)))
+    channel.sendall(frame((START, is_async or hasattr(handler, "returns_futures"), None)))
     if is_async:
         asyncio.run(_serve_async(channel, handler))
+    sending = threading.Lock()
+
+    def send(data: bytes) -> None:
+        with sending:
+            channel.sendall(data)
+
+    def answer(number: int, future: Future[Any]) -> None:
+        with _reporting(send, number):
+            send(frame((number, future.result(), None)))
+
     while True:
         number, request = _read(stream)
-        with _reporting(channel.sendall, number):
-            channel.sendall(frame((number, handler(request), None)))
+        with _reporting(send, number):
+            if isinstance(result := handler(request), Future):
+                result.add_done_callback(functools.partial(answer, number))
+            else:
+                send(frame((number, result, None)))
 
 
 async def _serve_async(channel: socket.socket, handler: Callable[[Any], Awaitable[Any]]) -> None:
@@ -96,7 +113,8 @@ def _reporting(send: Callable[[bytes], None], number: int) -> Iterator[None]:
 def _describe(error: BaseException) -> str:
     if isinstance(error, PmetalError):
         return mask_secrets(str(error))
-    ours = (str(Path(__file__).parent), contextlib.__file__, "<frozen")
+    package = f"{Path(__file__).parents[1]}{os.sep}"
+    ours = (package, contextlib.__file__, inspect.getfile(Future), "<frozen")
     frames = traceback.extract_tb(error.__traceback__)
     # The outermost frame that is not ours is the user's own line, above any library that it called.
     place = next((f for f in frames if not f.filename.startswith(ours)), None)

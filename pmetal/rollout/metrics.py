@@ -14,7 +14,7 @@ _RESERVED_NAMES = {
 }
 _RESERVED_PREFIXES = (
     *("clip_ratio/", "completions/", "dynamic_sampling/", "eval/", "memory/", "rewards/"),
-    *("rollout/", "sampling/", "speculative/", "time/", "train/", "update/"),
+    *("rollout/", "sampling/", "speculative/", "time/", "tools/", "train/", "update/"),
     *("custom/", "_"),  # Weights & Biases starts its own names with an underscore
 )
 
@@ -45,6 +45,10 @@ def group_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
         "completions/max_length": max((c.length for c in completions), default=None),
         "completions/clipped_ratio": mean(completion.truncated for completion in completions),
     }
+    if uses := [completion.tool_use for completion in completions if completion.tool_use]:
+        calls = sum(use.calls for use in uses)
+        metrics["tools/call_frequency"] = calls / len(uses)
+        metrics["tools/failure_frequency"] = sum(use.failures for use in uses) / max(calls, 1)
     for name in dict.fromkeys(name for score in scores for name in score.terms):
         values = [score.terms.get(name) for score in scores]
         metrics[f"rewards/{name}/mean"] = mean(values)

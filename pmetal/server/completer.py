@@ -12,7 +12,7 @@ from pmetal.engine.sequence import Request
 from pmetal.models.chat import Chat
 from pmetal.ops.noise import key_of
 from pmetal.records import Message, Turn
-from pmetal.server.schema import ChatRequest
+from pmetal.server.schema import ReplyOptions
 from pmetal.server.streaming import StreamedText
 from pmetal.server.tool_calls import ParsedToolCall, ToolCallParser
 from pmetal.server.tool_formats import detect_format
@@ -37,7 +37,7 @@ class Reply:
         return {"role": "assistant", "content": self.content or None, "tool_calls": self.tool_calls}
 
 
-Complete = Callable[[Request, ChatRequest, Emit | None], Awaitable[Reply]]
+Complete = Callable[[Request, ReplyOptions, Emit | None], Awaitable[Reply]]
 
 
 class MessageCompleter:
@@ -46,11 +46,11 @@ class MessageCompleter:
     def __init__(self, chat: Chat, async_engine: AsyncEngine) -> None:
         self._chat, self._engine, self._format = chat, async_engine, detect_format(chat)
 
-    async def complete(self, request: Request, body: ChatRequest, emit: Emit | None) -> Reply:
+    async def complete(self, request: Request, options: ReplyOptions, emit: Emit | None) -> Reply:
         """Samples a reply. If `emit` is given, it receives the content as that is generated."""
-        parser = ToolCallParser(body.offered_tools, request.prompt.opens_thinking, self._format)
-        streamed = StreamedText(self._chat.decode, body.stop or ())
-        eager = bool(emit or body.stop)
+        parser = ToolCallParser(options.tools, request.prompt.opens_thinking, self._format)
+        streamed = StreamedText(self._chat.decode, options.stop)
+        eager = bool(emit or options.stop)
         sampled: list[tuple[int, float]] = []
         sent = 0
         async with contextlib.aclosing(self._engine.sample(request, eager)) as tokens:
@@ -71,11 +71,11 @@ class MessageCompleter:
         if emit and content[sent:]:
             await emit(content[sent:])
         key = key_of(request.key, request.prompt.ids, ids)
-        earlier = sum(len(message.tool_calls or ()) for message in body.messages)
+        numbered = enumerate(calls, options.earlier_calls)
         return Reply(
             Turn(request.prompt.ids, ids, logprobs),
             content,
-            [self._tool_call(call, key, number) for number, call in enumerate(calls, earlier)],
+            [self._tool_call(call, key, number) for number, call in numbered],
             ("tool_calls" if calls else "stop") if has_ended else "length",
         )
 

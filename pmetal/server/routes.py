@@ -98,7 +98,7 @@ class Routes:
         seed = (self._options.seed, next(self._numbers)) if body.seed is None else body.seed
         prompt = await asyncio.to_thread(self._renderer.render, body)
         request = Request(prompt, key_of(seed), length, sampling, cache_prefix=True)
-        return await self._completer.complete(request, body, emit)
+        return await self._completer.complete(request, body.reply_options, emit)
 
 
 def _refuse_unsupported(body: ChatRequest) -> None:

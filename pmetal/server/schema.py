@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -19,6 +21,15 @@ class APIError(Exception):
     def __init__(self, status: int, message: str, code: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
+
+
+@dataclass(frozen=True)
+class ReplyOptions:
+    """What is needed to read a reply from its tokens."""
+
+    tools: Sequence[Message] = ()
+    stop: Sequence[str] = ()
+    earlier_calls: int = 0  # in the conversation, which numbers the ids of the reply's own
 
 
 def check_json(value: Any) -> None:
@@ -165,3 +176,8 @@ class ChatRequest(_Part):
         name = chosen.get("name") if isinstance(chosen, dict) else None
         tools = self.tools or []
         return [tool for tool in tools if tool["function"]["name"] == name] or tools
+
+    @property
+    def reply_options(self) -> ReplyOptions:
+        calls = sum(len(message.tool_calls or ()) for message in self.messages)
+        return ReplyOptions(self.offered_tools, self.stop or (), calls)

@@ -26,3 +26,10 @@ def test_additions_are_right_and_never_repeat_with_their_operands_swapped(load):
     pairs = [tuple(sorted(map(int, re.findall(r"\b\d\d\b", p.prompt)))) for p in train + test]
     assert len(set(pairs)) == len(pairs)
     assert [str(a + b) for a, b in pairs] == [problem.gold for problem in train + test]
+
+
+def test_the_lookup_sets_are_generated_and_share_no_box(tmp_path):
+    runpy.run_path(str(FOLDER / "generate_lookup.py"))["write"](tmp_path)
+    assert all(p.read_bytes() == (FOLDER / p.name).read_bytes() for p in tmp_path.iterdir())
+    boxes = re.findall(r"is box (\d+)", "".join(p.read_text() for p in tmp_path.glob("*.jsonl")))
+    assert len(set(boxes)) == len(boxes) == 208

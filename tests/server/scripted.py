@@ -7,6 +7,7 @@ from openai import OpenAI
 from pmetal.commands.serve import server_options
 from pmetal.config.commands import ServeSettings
 from pmetal.engine.async_engine import AsyncEngine
+from pmetal.engine.scheduler import Budget, Scheduler
 from pmetal.engine.sequence import Prefix, Sequence
 from pmetal.models.chat import Chat
 from pmetal.server.http_thread import HTTPThread, bind
@@ -19,13 +20,16 @@ class ScriptedEngine:
     """Writes the text that `script` returns for a request, one token a step, and then stops."""
 
     def __init__(self, chat, script):
-        self.requests = []
+        self.requests, self.policy_version, self.scheduler = [], 0, Scheduler(Budget())
         self._encode = lambda text: chat.tokenizer.encode(text, add_special_tokens=False)
         self._script, self._stop, self._remaining = script, chat.tokenizer.eos_token_id, {}
 
     @property
     def busy(self):
         return bool(self._remaining)
+
+    def restart(self, policy_version=0):
+        self.policy_version = policy_version
 
     def submit(self, request):
         self.requests.append(request)

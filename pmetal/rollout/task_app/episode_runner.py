@@ -9,7 +9,7 @@ from aiohttp import web
 
 from pmetal.config.sections import SamplingSettings, TaskSettings
 from pmetal.models.chat import Chat
-from pmetal.rollout.episode import Episode
+from pmetal.rollout.task_app.chat_episode import ChatEpisode
 from pmetal.rollout.task_app.client import AppClient, Failure, back_off
 from pmetal.server import endpoint
 from pmetal.server.completer import Complete
@@ -23,7 +23,7 @@ Mode = Literal["rl", "eval"]
 class EpisodeResult:
     """A finished episode, with either its reward or the reason that it has none."""
 
-    episode: Episode
+    episode: ChatEpisode
     reward: float | None = None
     failure: str | None = None
 
@@ -44,7 +44,7 @@ class EpisodeRunner:
         self._sampling, self._model = sampling, model
         self._renderer = PromptRenderer(chat)
         self._slots = asyncio.Semaphore(settings.max_concurrent_rollouts)
-        self._episodes: dict[str, Episode] = {}  # by the secret token in their URL
+        self._episodes: dict[str, ChatEpisode] = {}  # by the secret token in their URL
         self.app = endpoint.application(chat.settings.max_seq_len)
         for ending in ("", "/", "/chat/completions", "/v1/chat/completions"):
             self.app.router.add_post("/episodes/{token}" + ending, self._complete)
@@ -56,8 +56,8 @@ class EpisodeRunner:
         attempt = 0
         async with self._slots:
             while True:
-                episode = Episode(
-                    self._sampling, self._settings.max_turns, self._renderer, complete, key
+                episode = ChatEpisode(
+                    self._sampling, self._settings.app_turns, self._renderer, complete, key
                 )
                 try:
                     return EpisodeResult(episode, await self._attempt(episode, seed, mode))
@@ -77,7 +77,7 @@ class EpisodeRunner:
                     return EpisodeResult(episode, failure=text)
                 attempt += 1
 
-    async def _attempt(self, episode: Episode, seed: int, mode: Mode) -> float:
+    async def _attempt(self, episode: ChatEpisode, seed: int, mode: Mode) -> float:
         token, limit = secrets.token_urlsafe(24), self._settings.task_timeout
         self._episodes[token] = episode
         rollout = asyncio.create_task(
@@ -109,7 +109,7 @@ class EpisodeRunner:
         return {
             "run_id": run_id,
             "mode": mode,
-            "ops": ["agent", "env"] * settings.max_turns,
+            "ops": ["agent", "env"] * settings.app_turns,
             "env": {"env_name": settings.task_env, "seed": seed, "config": {}},
             "policy": {"policy_name": "policy", "config": policy},
         }

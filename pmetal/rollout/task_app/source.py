@@ -11,18 +11,18 @@ from pmetal.config.sections import SamplingSettings, TaskSettings
 from pmetal.engine.async_engine import AsyncEngine
 from pmetal.engine.engine import Engine
 from pmetal.engine.sequence import Request
-from pmetal.errors import InputError, RunError
+from pmetal.errors import InputError
 from pmetal.models.chat import Chat
 from pmetal.records import Completion, Draw, Group, Problem, Prompt, Turn
+from pmetal.rollout.episode_source import EpisodeSource
 from pmetal.rollout.task_app.addresses import app_url, choose_callback
 from pmetal.rollout.task_app.client import AppClient
 from pmetal.rollout.task_app.episode_runner import EpisodeResult, EpisodeRunner, Mode
 from pmetal.server.addresses import http_url
 from pmetal.server.completer import Complete, Emit, MessageCompleter, Reply
 from pmetal.server.http_thread import HTTPThread, bind
-from pmetal.server.schema import ChatRequest
+from pmetal.server.schema import ReplyOptions
 
-_MAX_FAILED_SEEDS = 4  # the run stops if this many seeds fail before any episode succeeds
 _REMEDY = "See the app's own log, and check --task-env, the seeds and the callback address."
 
 
@@ -58,8 +58,8 @@ class TaskApp:
             callback.host, self._listener.getsockname()[1]
         )
         self._engine: AsyncEngine | None = None
-        self._http = stack.enter_context(HTTPThread())
-        self._http.start(self._http.resources.enter_async_context(self._client)).result()
+        self.http = stack.enter_context(HTTPThread())
+        self.http.start(self.http.resources.enter_async_context(self._client)).result()
 
     def listen(self, model: str, chat: Chat, sampling: SamplingSettings) -> None:
         """Starts the callback server."""
@@ -67,7 +67,7 @@ class TaskApp:
         self._runner = EpisodeRunner(
             self._settings, sampling, model, chat, self._client, self._callback_url
         )
-        self._http.serve(self._runner.app, self._listener)
+        self.http.serve(self._runner.app, self._listener)
 
     def source(
         self, seeds: range, mode: Mode, group_size: int, engine: Engine, key: int
@@ -75,31 +75,30 @@ class TaskApp:
         self._engine = self._engine or AsyncEngine(engine)  # training and evaluation share it
         return TaskSource(seeds, mode, self, self._chat, self._engine, group_size, key)
 
-    def play(
+    async def play(
         self, seed: int, mode: Mode, complete: Complete, keys: Sequence[tuple[int, ...]]
-    ) -> Future[list[EpisodeResult]]:
-        async def play_all() -> list[EpisodeResult]:
-            return await asyncio.gather(*(self._runner.play(seed, mode, complete, k) for k in keys))
-
-        return self._http.start(play_all())
+    ) -> list[EpisodeResult]:
+        return await asyncio.gather(*(self._runner.play(seed, mode, complete, k) for k in keys))
 
     def preview(self, seed: int) -> tuple[str, list[int]]:
         """Returns a seed's first prompt and its length, by playing an episode of empty replies."""
 
-        async def say_nothing(request: Request, body: ChatRequest, emit: Emit | None) -> Reply:
+        async def say_nothing(request: Request, options: ReplyOptions, emit: Emit | None) -> Reply:
             return Reply(
                 Turn(request.prompt.ids, (min(self._chat.stop_ids),), (0.0,)), "", [], "stop"
             )
 
-        [outcome] = self.play(seed, "eval", say_nothing, [()]).result()
+        [outcome] = self.http.start(self.play(seed, "eval", say_nothing, [()])).result()
         if not outcome.episode.opening:
             raise InputError(f"On seed {seed}, {outcome.failure}. {_REMEDY}")
         prompt = outcome.episode.opening[1]
         return prompt.text, [len(prompt.ids)]
 
 
-class TaskSource:
-    """Starts a group of episodes for each drawn seed, and returns the groups as they finish."""
+class TaskSource(EpisodeSource):
+    """Plays a group of episodes on the app for each drawn seed."""
+
+    remedy = _REMEDY
 
     def __init__(
         self,
@@ -111,45 +110,21 @@ class TaskSource:
         group_size: int,
         key: int,
     ) -> None:
-        self.problems: Sequence[Problem] = Seeds(seeds)
-        self.engine = async_engine.engine
-        self._seeds, self._app, self._chat, self._async_engine = seeds, app, chat, async_engine
+        super().__init__(Seeds(seeds), async_engine)
+        self._seeds, self._app, self._chat = seeds, app, chat
         self._mode, self._size, self._key = mode, group_size, key
-        self._complete_message = MessageCompleter(chat, async_engine).complete
-        self._open: dict[Draw, tuple[int, Future[list[EpisodeResult]]]] = {}
-        self._has_worked = False
-        self._failed: dict[int, str | None] = {}  # by seed, until any episode succeeds
+        self._complete = MessageCompleter(chat, async_engine).complete
 
-    def start(self, draw: Draw) -> None:
+    def _play(self, draw: Draw) -> Future[Group]:
+        return self._app.http.start(self._group(draw))
+
+    async def _group(self, draw: Draw) -> Group:
         keys = [(self._key, draw.number, sample) for sample in range(self._size)]
-        playing = self._app.play(self._seeds[draw.index], self._mode, self._complete_message, keys)
-        playing.add_done_callback(lambda _: self._async_engine.wake())
-        self._open[draw] = self.engine.policy_version, playing
-
-    def advance(self) -> list[Group]:
-        self._async_engine.work()
-        done = [draw for draw, (_, playing) in self._open.items() if playing.done()]
-        groups = [self._group(draw, *self._open.pop(draw)) for draw in done]
-        if not (self._open or self._has_worked) and len(self._failed) >= _MAX_FAILED_SEEDS:
-            seed = min(self._failed)
-            raise RunError(
-                f"Every episode has failed, on {len(self._failed)} seeds. On seed {seed}, "
-                f"{self._failed[seed]}. {_REMEDY}"
-            )
-        return groups
-
-    def _group(
-        self, draw: Draw, policy_version: int, playing: Future[list[EpisodeResult]]
-    ) -> Group:
-        outcomes, problem = playing.result(), self.problems[draw.index]
-        self._has_worked |= any(outcome.failure is None for outcome in outcomes)
-        if not self._has_worked:
-            self._failed[self._seeds[draw.index]] = outcomes[0].failure
+        outcomes = await self._app.play(self._seeds[draw.index], self._mode, self._complete, keys)
         openings = (outcome.episode.opening for outcome in outcomes)
         messages, prompt = next(filter(None, openings), ([], Prompt((), "")))
-        completions = tuple(map(self._completion, outcomes))
-        problem = replace(problem, prompt=messages or "")  # for the user's own rewards
-        return Group(problem, prompt, completions, draw, policy_version)
+        problem = replace(self.problems[draw.index], prompt=messages or "")  # for users' rewards
+        return Group(problem, prompt, tuple(map(self._completion, outcomes)), draw)
 
     def _completion(self, outcome: EpisodeResult) -> Completion:
         episode, transcript = outcome.episode, tuple(outcome.episode.transcript)

@@ -8,7 +8,7 @@ import pytest
 
 from pmetal.config.sections import SamplingSettings
 from pmetal.engine.async_engine import AsyncEngine
-from pmetal.rollout.episode import Episode
+from pmetal.rollout.task_app.chat_episode import ChatEpisode
 from pmetal.server.completer import MessageCompleter
 from pmetal.server.prompts import PromptRenderer
 from pmetal.server.schema import ChatRequest
@@ -25,7 +25,7 @@ def play(environment, *replies):
     chat, script = chat_of("qwen2"), iter(replies)
     engine = AsyncEngine(ScriptedEngine(chat, lambda _: next(script)))
     complete = MessageCompleter(chat, engine).complete
-    episode = Episode(SamplingSettings(), len(replies), PromptRenderer(chat), complete, (0,))
+    episode = ChatEpisode(SamplingSettings(), len(replies), PromptRenderer(chat), complete, (0,))
 
     async def ask(messages):
         return (await episode.respond(ChatRequest(messages=messages, tools=TOOLS), None)).message
@@ -40,7 +40,7 @@ def test_an_episode_imports_nothing_that_needs_aiohttp():
         "pmetal", include_external_packages=True, exclude_type_checking_imports=True, cache_dir=None
     )
     assert graph.chain_exists("pmetal.server.endpoint", "aiohttp")
-    for module in ("pmetal.rollout.episode", "pmetal.rollout", "pmetal.server"):
+    for module in ("pmetal.rollout.episode", "pmetal.rollout.tools.source", "pmetal.server"):
         assert not graph.chain_exists(module, "aiohttp")
 
 

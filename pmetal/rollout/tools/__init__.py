@@ -1,0 +1,1 @@
+"""Tools and environments: users' functions that the policy calls, as in TRL."""
