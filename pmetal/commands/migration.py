@@ -1,6 +1,7 @@
 """Lets a run of format 1 resume, with its own settings, under the current code."""
 
 import logging
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -50,7 +51,9 @@ def migrate_settings(settings: S, problems: Sequence[Problem]) -> S:
     elif rewards == [] and not has_gold(problems) and not getattr(settings, "reward_model", None):
         changes["reward"] = ["format@0.2", "repetition@0.2"]
     for name, value in changes.items():
+        items = value if isinstance(value, list) else [value]
+        words = [word for item in items for word in (flag(name), item) if word is not True]
         logger.warning(
-            "The default has changed, so %s %s is now among the run's settings.", flag(name), value
+            "The default has changed, so %s is now among the run's settings.", shlex.join(words)
         )
     return settings.model_copy(update=changes)
