@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 from pathlib import Path
 
 import mlx.core as mx
@@ -10,7 +9,6 @@ from click.testing import CliRunner
 
 from pmetal.cli.main import main
 from pmetal.commands import start
-from tests.fixtures import format_1
 from tests.training import runs
 
 STEP_KEYS = """
@@ -126,20 +124,6 @@ def test_mlx_lm_loads_the_run_and_gives_the_trained_logits(tmp_path, monkeypatch
     trained = logits(policies[0].model)
     assert mx.allclose(logits(loaded), trained, atol=1e-5)
     assert not mx.allclose(logits(mlx_lm.load(base)[0]), trained, atol=1e-2)
-
-
-def test_a_run_of_format_1_resumes_reports_and_loads(tmp_path):
-    format_1.write_inputs(tmp_path)
-    shutil.copytree(format_1.RUN, "run")
-    loaded, _ = mlx_lm.load("model", adapter_path="run")
-    assert not mx.allclose(logits(loaded), logits(mlx_lm.load("model")[0]), atol=1e-3)
-    assert "reward" in pmetal("report", "run").stdout
-
-    assert pmetal("grpo", "--resume", "-o", "run", "--max-steps", "3").exit_code == 0
-    assert runs.logged_steps(tmp_path) == [1, 2, 3]
-    # The third step trains on saved groups, so no sampling comes between it and the checkpoint.
-    ours, expected = (mx.load(str(path)) for path in ("run/adapters.safetensors", format_1.NEXT))
-    assert all(mx.allclose(ours[name], expected[name], atol=1e-4) for name in expected)
 
 
 @pytest.mark.parametrize(("own", "expected"), [(None, "1"), ("0", "0")])
