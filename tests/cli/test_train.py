@@ -206,3 +206,31 @@ def test_full_training_moves_every_weight_and_mlx_lm_loads_it(tmp_path, command)
     )
     assert start.keys() == end.keys()
     assert all(0 < mx.abs(end[name] - x).max() < 2.1e-3 for name, x in start.items())
+
+
+def test_rows_that_are_not_maths_choose_the_best_adapter_by_held_out_loss(tmp_path):
+    held_out = write_rows(tmp_path / "held_out.jsonl", [talk("Hey", "Hello there, Zq.")])
+    flags = ["--eval-dataset", held_out, "--eval-every", 1, "--max-completion-length", 2]
+    flags += ["--learning-rate", 0.03, "--lr-schedule", "constant", "--warmup-steps", 0]
+    run = train(tmp_path, CHATS[:1], *flags, "--max-steps", 6)
+    losses = [line["eval/loss"] for line in events(run, "eval")]
+    best = losses.index(min(losses))
+    assert 0 < best < 6  # the model first learns the greeting, and then overfits
+    kept = mx.load(str(run / "best/adapters.safetensors"))
+    mx.eval(kept)
+    train(tmp_path, CHATS[:1], *flags, "--max-steps", best, "--overwrite")
+    then = mx.load(str(run / "adapters.safetensors"))
+    assert all(mx.array_equal(kept[name], then[name]) for name in then)
+
+
+def test_a_row_whose_reply_runs_past_the_models_context_is_skipped_and_counted(tmp_path, taught):
+    model = tiny.checkpoint(max_position_embeddings=128)
+    rows = write_rows(tmp_path / "rows.jsonl", [talk("Hi", "x" * 128), talk("Hi", "Hello.")])
+    flags = ["train", "-m", model, "-d", rows, "-o", tmp_path / "run", "--max-steps", 1]
+    result = invoke(*flags, "--json")
+    assert "Skipping 1 of 2 rows" in result.stderr and "rows.jsonl line 1" in result.stderr
+    assert json.loads(result.stdout)["skipped_rows"] == 1
+    assert {group.problem.origin for group in taught} == {"rows.jsonl line 2"}
+
+    write_rows(rows, [talk("Hi", "x" * 128)])
+    assert "context of 128 tokens" in invoke(*flags, "--overwrite", status=2).stderr

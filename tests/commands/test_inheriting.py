@@ -1,7 +1,10 @@
 """What a command takes from the record of how an adapter was trained, and what it never takes."""
 
 import json
+import select
 import shutil
+import socket
+import tomllib
 
 import pytest
 import tomli_w
@@ -123,6 +126,29 @@ def test_a_strangers_run_gets_none_of_its_code_run(tmp_path):
     record.write_text(json.dumps(json.loads(record.read_text()) | planted))
     result = invoke("eval", "--adapter", tmp_path / "run", "-d", tmp_path / "rows.jsonl")
     assert "accuracy" in result.stdout and "own.py:r" in result.stderr
+    assert not marker.exists()
+
+
+@pytest.mark.parametrize("file", ["training.json", "config.toml"], ids=["format 2", "format 1"])
+def test_no_command_runs_the_code_or_calls_the_url_that_a_run_names(tmp_path, file):
+    runs.start(tmp_path, max_steps=1, reward="accuracy")
+    run, marker, rows = tmp_path / "run", tmp_path / "ran", tmp_path / "rows.jsonl"
+    (run / "own.py").write_text(f"open({str(marker)!r}, 'w')\ndef r(**_): pass")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        planted = {"reward": [f"{run}/own.py:r"], "task_url": url, "trust_remote_code": True}
+        if file == "config.toml":
+            (run / "training.json").unlink()
+            save(run / file, **tomllib.loads((run / file).read_text()) | planted)
+        else:
+            planted["task_flags"] = ["--reward", *planted["reward"], "--task-url", url]
+            (run / file).write_text(json.dumps(json.loads((run / file).read_text()) | planted))
+
+        assert url in invoke("eval", "--adapter", run, "-d", rows, status=2).stderr
+        invoke("grpo", "--adapter", run, "-d", rows, "-o", tmp_path / "next", "--dry-run")
+        invoke("export", run, "--format", "peft", "-o", tmp_path / "export")
+        invoke("report", run)
+        assert not select.select([listener], [], [], 0)[0]  # no connection is waiting
     assert not marker.exists()
 
 

@@ -56,6 +56,12 @@ def two(tmp_path_factory):
     plans |= plan(folder, "rows", {"dataset": other_rows}, command="train")
     plans |= plan(folder, "model", {"model": str(runs.model(seed=1))}, command="train")
     plans |= plan(folder, "rate", {"learning_rate": 0.5})
+    for sign in ("+", "-"):
+        (folder / sign).mkdir()
+        (folder / sign / "own.py").write_text(f"def r(completions, **_): return [{sign}1] * 4")
+    plans |= plan(
+        folder, "reward", {"reward": f"{folder}/-/own.py:r"}, reward=f"{folder}/+/own.py:r"
+    )
     plans |= plan(folder, "timeout", {"timeout": 1e-9}, command="train")
     plans |= plan(folder, "broken", reward=TOY + "broken", async_rewards=True, max_steps=9)
     _, errors = finish(take_runs(folder, 2, plans))
@@ -102,6 +108,7 @@ def test_only_the_first_rank_has_a_folder(two):
         ("taken", "already holds a run"),
         ("rows", "differ in the dataset's content"),
         ("model", "differ in the model's files"),
+        ("reward", "differ in the content of own.py"),
         ("rate", "differ in --learning-rate: 0.001 on rank 0, 0.5 on rank 1"),
     ],
 )
