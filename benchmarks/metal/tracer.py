@@ -123,6 +123,8 @@ class Tracer:
         backward += arrays_in(gradient())
         self._backward = backward
         floats = [x for x in arrays_in(inputs) if mx.issubdtype(x.dtype, mx.floating)]
+        # Two links from one input would be merged by the export, and put back as real casts.
+        floats = mx.depends(floats, list(map(mx.stop_gradient, arrays_in(results))))
         link = sum(x.astype(LINK).sum() for x in floats)
         return tree_map(
             lambda y: (mx.stop_gradient(y).astype(LINK) + link).astype(y.dtype), results

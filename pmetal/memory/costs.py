@@ -75,8 +75,8 @@ class UpdateCost:
         model, prompt = self.model, self.batch.prompt_tokens
         seqs, padded = self._padded_shape(tokens)
         positions = tokens + (seqs - 1) * prompt if model.is_unbatched else tokens
-        # The MLP saves three arrays of its inner size with `lean_gates`, five without, and ten with
-        # GELU.
+        # The MLP saves three arrays of its inner size with our SwiGLU, and ten with GELU. A block
+        # that is recomputed has all of its arrays alive beside their gradients.
         numbers = (3.75 if model.has_gelu else 2 if recompute else 1.5) * block.outputs
         numbers += max(0, block.inputs - 5 * model.hidden)
         each = numbers * model.width + 8 * self.rank * block.linears
@@ -112,12 +112,16 @@ class UpdateCost:
         model = self.model
         if model.is_unbatched:  # it holds all logits, the selected ones, and both gradients
             return 4 * 4 * tokens * model.vocab
-        copies = (model.width == 2 and not model.is_quantised) + (0 if self.rank else 2)
-        return 4 * model.hidden * (3 * tokens + copies * model.vocab)
+        of_weight = 0 if self.rank else 2 * model.width * model.vocab
+        return model.hidden * (4 * (6 if self._has_tiled_head() else 3) * tokens + of_weight)
 
     def _chunks(self, tokens: int) -> float:
         rows = min(tokens, self.batch.groups * self.batch.group_size * self.batch.completion_tokens)
+        rows += self.model.hidden * self._has_tiled_head()  # a tile of the weights, in float32
         return 4 * self.model.vocab * min(_LOGIT_COPIES * self.logit_rows, 5 * rows)
+
+    def _has_tiled_head(self) -> bool:
+        return self.model.width == 2 and not (self.model.is_quantised or self.model.is_unbatched)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from pmetal.models.tiled_head import TiledHead, after
 from pmetal.ops.logprob import token_logprobs
 
 LOGIT_ROWS = 128  # enough to keep a matrix product busy; 78 MB of Qwen's logits
@@ -39,14 +40,20 @@ class Head:
         chunks = [slice(start, start + logit_rows) for start in range(0, len(hidden), logit_rows)]
         layer = self.layer
         dense = isinstance(layer, nn.Linear | nn.Embedding) and "bias" not in layer
-        weights = [layer.weight.astype(mx.float32)] if layer is not None and dense else []
-        trains_weight = layer is not None and dense and bool(layer.trainable_parameters())
+        matrix = layer.weight if layer is not None and dense else None
+        trained = (
+            [layer.weight] if layer is not None and dense and layer.trainable_parameters() else []
+        )
+        is_16_bit = matrix is not None and matrix.dtype.size == 2
+        tiled = TiledHead(tokens, temperature, logit_rows)
 
-        def forward(hidden: mx.array, *weight: mx.array) -> list[mx.array]:
-            project = self._projection(*weight)
+        def forward(hidden: mx.array, weight: mx.array | None = matrix) -> list[mx.array]:
+            if weight is not None and is_16_bit:
+                return tiled.forward(hidden, weight, differentiable)
+            project = self._projection(weight)
             parts: list[list[mx.array]] = []
             for rows in chunks:
-                h = _after(hidden[rows], parts)
+                h = after(hidden[rows], parts[-1] if parts else [])
                 part = token_logprobs(project(h), tokens[rows], temperature, differentiable)
                 if differentiable:
                     part[2] = mx.vjp(project, [h], [part[2]])[1][0]
@@ -57,27 +64,26 @@ class Head:
             primals: mx.array | list[mx.array], cotangents: list[mx.array], outputs: list[mx.array]
         ) -> list[mx.array]:
             scale = cotangents[0][:, None]
-            of_weights = [mx.zeros_like(weight) for weight in weights]
-            if trains_weight:
-                hidden, weight = primals
+            if not trained:
+                return [scale * outputs[2]]
+            hidden, weight = primals
+            if is_16_bit:
+                of_weight = tiled.weight_gradient(hidden, weight, outputs[0], cotangents[0])
+            else:
+                of_weight = mx.zeros_like(weight)
                 for rows in chunks:
-                    h = _after(hidden[rows], [of_weights])
+                    h = after(hidden[rows], [of_weight])
                     slope = token_logprobs(h @ weight.T, tokens[rows], temperature, True)[2]
-                    of_weights = [mx.addmm(of_weights[0], slope.T, h * scale[rows])]
-            return [scale * outputs[2], *of_weights]
+                    of_weight = mx.addmm(of_weight, slope.T, h * scale[rows])
+            return [scale * outputs[2], of_weight]
 
         if differentiable:
             function: Any = mx.custom_function(forward)
             function.vjp(backward)
-            logprobs, entropies, _ = function(hidden, *weights)
+            logprobs, entropies, _ = function(hidden, *trained)
         else:
-            logprobs, entropies = forward(hidden, *weights)
+            logprobs, entropies = forward(hidden)
         return logprobs, mx.stop_gradient(entropies)
 
-    def _projection(self, weight: mx.array | None = None) -> Callable[[mx.array], mx.array]:
+    def _projection(self, weight: mx.array | None) -> Callable[[mx.array], mx.array]:
         return self if weight is None else lambda hidden: hidden @ weight.T
-
-
-def _after(x: mx.array, earlier: list[list[mx.array]]) -> mx.array:
-    """Holds `x` back until the last chunk is done, or MLX would start all chunks at once."""
-    return mx.depends([x], earlier[-1])[0] if earlier else x

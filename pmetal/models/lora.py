@@ -12,6 +12,7 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 from mlx_lm.tuner.lora import LoRASwitchLinear
 
 from pmetal.errors import InputError
+from pmetal.ops.adapted_linear import adapted_linear
 from pmetal.ops.noise import as_words, key_of, random_bits
 
 _DENSE = (nn.Linear, nn.QuantizedLinear)
@@ -53,8 +54,11 @@ class LoRA(nn.Module):
             return self.linear(x)
         # As matrices: with a batch axis, addmm's gradient holds [tokens, rank, outputs].
         rows = x.flatten(0, -2)
-        y = self.linear(rows)
-        adapted = mx.addmm(y, self._dropped(rows) @ self.lora_a, self.lora_b, self.scale)
+        y, dropped = self.linear(rows), self._dropped(rows)
+        if self.training and dropped is rows and rows.dtype == y.dtype == self.lora_a.dtype:
+            adapted = adapted_linear(self.linear, rows, self.lora_a, self.lora_b, self.scale)
+        else:
+            adapted = mx.addmm(y, dropped @ self.lora_a, self.lora_b, self.scale)
         return adapted.reshape(*x.shape[:-1], -1).astype(y.dtype)
 
     def _dropped(self, x: mx.array) -> mx.array:
@@ -128,5 +132,6 @@ def attach(
         layer.lora_a = mx.random.uniform(-bound, bound, layer.lora_a.shape, key=key)
         if dtype == mx.bfloat16 and isinstance(layer, LoRA):  # float16's gradients would underflow
             layer.lora_a, layer.lora_b = layer.lora_a.astype(dtype), layer.lora_b.astype(dtype)
+        layer.train(linear.training)
         adapted.append((path, layer))
     model.update_modules(tree_unflatten(adapted))

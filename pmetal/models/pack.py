@@ -17,6 +17,8 @@ from pmetal.records import Group, Prompt, Turn, shared_length
 
 Ids = tuple[int, ...]
 
+_MOST_PADDED = 192  # tokens; padding a longer branch costs more than an attention call of its own
+
 
 @dataclass(frozen=True)
 class Tree:
@@ -150,10 +152,11 @@ class _Piece:
 
 
 def _bundles(tree: Tree) -> list[_Piece]:
-    """Branches of like length go together, so that padding never doubles attention's work."""
+    """Short branches of like length go together, but padding never doubles attention's work."""
     bundles: list[list[int]] = []
     for length in map(len, tree.branches):
-        if not bundles or 2 * length < bundles[-1][0]:
+        longest = bundles[-1][0] if bundles else 0
+        if length != longest and not length < longest <= min(2 * length, _MOST_PADDED):
             bundles.append([])
         bundles[-1].append(length)
     return [_Piece(lengths, has_trunk=bool(tree.trunk)) for lengths in bundles]

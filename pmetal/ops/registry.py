@@ -1,9 +1,14 @@
 """Lists the Metal kernels, and says which of them are in use on this machine."""
 
 from pmetal.errors import InputError
-from pmetal.ops import attention, device, dispatch, logprob, sample
+from pmetal.ops import attention, device, dispatch, logprob, sample, swiglu
 
-KERNELS = {"logprob": logprob.KERNEL, "sample": sample.KERNEL, "attention": attention.KERNEL}
+KERNELS = {
+    "logprob": logprob.KERNEL,
+    "sample": sample.KERNEL,
+    "attention": attention.KERNEL,
+    "swiglu": swiglu.KERNEL,
+}
 FALLBACK = "twin"  # the spelling in summary.json and in `pmetal doctor --json`
 
 

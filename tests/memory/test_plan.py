@@ -222,14 +222,14 @@ def test_mlx_can_queue_work_where_the_weights_nearly_fill_the_budget(on_a_mac, k
 
 
 def test_checkpointing_is_chosen_where_running_a_long_prompt_again_costs_more(on_a_mac):
-    flags = {"prompt": 1024, "max_completion_length": 128, "max_memory": 6.2}
+    flags = {"prompt": 1024, "max_completion_length": 128, "max_memory": 5.6}
     without = on_a_mac(gradient_checkpointing="off", **flags)
     assert without.micro_batch_tokens < 1024 + 4 * 128
     assert on_a_mac(**flags).recompute
 
 
 def test_fewer_logits_at_once_are_the_last_resort(on_a_mac):
-    plans = [on_a_mac(max_memory=gb, max_completion_length=128) for gb in (12, 3.7, 3.4, 2.9)]
+    plans = [on_a_mac(max_memory=gb, max_completion_length=128) for gb in (12, 3.1, 2.75, 2.25)]
     assert all(plan.peak_bytes <= plan.budget_bytes for plan in plans)
     assert [plan.recompute for plan in plans] == [False, True, True, True]
     assert [plan.logit_rows for plan in plans] == [128, 128, 64, 32]

@@ -29,15 +29,15 @@ def use_logprob():
 
 def test_a_cpu_uses_the_fallbacks_and_refuses_to_require_the_kernel():
     with mx.stream(mx.cpu):
-        assert registry.choices() == {"logprob": "twin", "sample": "twin", "attention": "twin"}
+        assert registry.choices() == dict.fromkeys(registry.KERNELS, "twin")
         with pytest.raises(InputError, match="needs an Apple GPU"):
             registry.require_fused_logp()
 
 
 def test_right_and_fast_kernels_are_chosen_in_silence(launches, caplog):
     registry.check_kernels()
-    assert launches == {"logprob": 2, "sample": 2, "attention": 2}
-    assert registry.choices() == {"logprob": "metal", "sample": "metal", "attention": "metal"}
+    assert launches == dict.fromkeys(registry.KERNELS, 2)
+    assert registry.choices() == dict.fromkeys(registry.KERNELS, "metal")
     registry.require_fused_logp()
     assert not caplog.messages
 
@@ -61,7 +61,7 @@ def test_a_failing_kernel_is_replaced_by_its_fallback_with_one_line(
         launches.clear()
         use_logprob()
         assert not launches
-        assert registry.choices() == {"logprob": "twin", "sample": "metal", "attention": "metal"}
+        assert registry.choices() == dict.fromkeys(registry.KERNELS, "metal") | {"logprob": "twin"}
         with pytest.raises(InputError, match=reason):
             registry.require_fused_logp()
     (line,) = caplog.messages

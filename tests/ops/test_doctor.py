@@ -42,7 +42,7 @@ def test_on_a_gpu_every_variant_is_checked_and_right():
     with as_gpu(with_checks=True):
         result = doctor("--json")
     report = json.loads(result.stdout)
-    assert [trial["fault"] for trial in report["trials"]] == [None] * 19
+    assert [trial["fault"] for trial in report["trials"]] == [None] * 25
     assert [case["fault"] for case in report["attention_backward"]] == [None] * 4
     assert result.exit_code == 0 and report["ok"] and set(report["kernels"].values()) == {"metal"}
 
@@ -72,7 +72,9 @@ def test_a_slow_kernel_is_no_failure_and_a_second_check_can_restore_it(few_varia
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(check, "speedup", lambda kernel, variant: 0.5)
             result = doctor()
-        assert result.exit_code == 0 and result.stdout.count("0.50x   slower") == 3
+        assert result.exit_code == 0 and result.stdout.count("0.50x   slower") == len(
+            registry.KERNELS
+        )
         assert set(registry.choices().values()) == {"twin"}
         doctor()
         forget_choices()

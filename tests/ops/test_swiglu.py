@@ -8,7 +8,6 @@ from pmetal.ops import cpu
 from pmetal.ops.swiglu import swiglu
 
 
-@pytest.mark.parametrize("either", ["fallback", "vectorised"], indirect=True)
 @pytest.mark.parametrize("up_shape", [(5, 67), (67,)])
 def test_value_and_gradients_are_those_of_mlx_lms_swiglu(either, up_shape):
     keys = mx.random.split(mx.random.key(0), 3)

@@ -1,0 +1,51 @@
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+
+from pmetal.models.head import Head
+from pmetal.ops import cpu
+
+
+def head_and_hidden(dtype, vocab, rows, size=32):
+    random = np.random.default_rng(0)
+    layer = nn.Linear(size, vocab, bias=False)
+    layer.weight = mx.array(random.normal(0, 1, (vocab, size)), dtype)
+    return Head(layer), mx.array(random.normal(0, 1, (rows, size)), dtype).astype(mx.float32)
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16, mx.float32], ids=str)
+@pytest.mark.parametrize("logit_rows", [1, 5, 128])
+def test_values_and_gradients_are_those_of_float64(dtype, logit_rows):
+    head, hidden = head_and_hidden(dtype, 1000, 9)
+    h, w = (np.array(x.astype(mx.float32), np.float64) for x in (hidden, head.layer.weight))
+    logits = h @ w.T / 0.7
+    tokens = np.array([0, 63, 64, 999, 500, *logits[5:].argmax(-1)])
+    exact = logits - np.logaddexp.reduce(logits, -1, keepdims=True)
+    cotangent = np.linspace(-1, 2, 9)
+    slopes = (np.eye(1000)[tokens] - np.exp(exact)) * cotangent[:, None] / 0.7
+
+    def loss(arrays):
+        head.layer.weight = arrays["weight"]
+        results = head.logprobs(arrays["hidden"], mx.array(tokens, mx.int32), 0.7, True, logit_rows)
+        return (results[0] * mx.array(cotangent)).sum(), *results
+
+    arrays = {"hidden": hidden, "weight": head.layer.weight}
+    (_, logprobs, entropies), gradients = cpu.value_and_grad(loss, arrays)
+    np.testing.assert_allclose(logprobs, exact[np.arange(9), tokens], atol=1e-5, rtol=1e-6)
+    np.testing.assert_allclose(entropies, -(np.exp(exact) * exact).sum(-1), atol=1e-5)
+    np.testing.assert_allclose(gradients["hidden"], slopes @ w, atol=1e-4)
+    of_weight, rounding = gradients["weight"].astype(mx.float32), mx.finfo(dtype).eps
+    np.testing.assert_allclose(of_weight, slopes.T @ h, atol=1e-4, rtol=rounding)
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_16_bit_head_is_never_whole_in_float32():
+    head, hidden = head_and_hidden(mx.bfloat16, 2**14, 8, size=256)
+    head.layer.freeze()
+    mx.eval(hidden, head.layer.weight)
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    mx.eval(head.logprobs(hidden, mx.arange(8), 1.0, True, logit_rows=16))
+    assert mx.get_peak_memory() - before < head.layer.weight.nbytes / 2
