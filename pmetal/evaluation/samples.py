@@ -15,7 +15,7 @@ _START = b'{"side": '
 
 @contextlib.contextmanager
 def saving_samples(path: Path | None) -> Iterator[SaveSamples]:
-    """An earlier evaluation's file is replaced once there is a first sample. No other file is."""
+    """Yields a writer. It may replace only an earlier evaluation's file, at the first sample."""
     logs: list[JsonlLog] = []
     if path:
         _check(path)

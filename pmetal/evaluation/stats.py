@@ -12,7 +12,7 @@ _Z = statistics.NormalDist().inv_cdf(1 - LEVEL / 2)
 
 
 def interval(accuracies: Sequence[float], samples: int) -> tuple[float, float]:
-    """Wilson's, for the mean of each problem's accuracy over `samples` tries.
+    """Returns Wilson's interval for the mean of the problems' accuracies over `samples` tries.
 
     Its n is the number of independent tries that would vary as much: between the number of
     problems, if each is always right or always wrong, and the number of samples.

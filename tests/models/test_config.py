@@ -141,3 +141,10 @@ def test_mixed_quantisation_is_planned_at_its_size(tmp_path):
     stored = sum(x.nbytes for x in mx.load(tmp_path / "model.safetensors").values())
     settings = ModelSettings(model="tiny", dtype="float32")
     assert ModelShape.read(tmp_path, settings).weight_bytes == stored
+
+
+def test_a_length_that_already_includes_the_scaling_is_not_stretched_again():
+    llama = {"rope_type": "llama3", "factor": 32.0, "original_max_position_embeddings": 8192}
+    for family, rope in (("llama", llama), ("gemma3_text", {"rope_type": "linear", "factor": 8})):
+        config = {"model_type": family, "max_position_embeddings": 2**17, "rope_scaling": rope}
+        assert context_length(config) == 2**17
