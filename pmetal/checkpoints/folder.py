@@ -142,7 +142,7 @@ def _hold(folder: Path) -> Iterator[bool]:
 
 
 def _copied_from_the_base(folder: Path) -> list[Path]:
-    """A Python file is the base model's only if a config names it. Any other may be the user's."""
+    """Lists the files that a full run copied. A Python file counts only if a config names it."""
     configs = [file.read_bytes() for file in folder.glob("*config.json")]
     return [
         file

@@ -30,7 +30,7 @@ class TrainerState:
     last_scores: tuple[float | None, ...] = ()
 
     def without_scores(self) -> Self:
-        """For when the held-out measure has changed, and earlier scores no longer compare."""
+        """Forgets the first and best scores, for when the held-out measure has changed."""
         return replace(self, best_step=None, best_score=None, first_score=None, first_scores=())
 
 

@@ -34,7 +34,7 @@ class Checkpoint:
 
     @property
     def initial_adapter(self) -> Adapter | None:
-        """The --adapter that the run started from, whatever has become of its folder."""
+        """The checkpoint's own copy of the --adapter that the run started from, if any."""
         weights, scale = self.tensors.get("reference"), self.state.lora_scale
         return Adapter(weights, scale) if weights and scale else None
 

@@ -24,7 +24,7 @@ def measured(score: Score, measure: Measure) -> float | None:
 
 @dataclass(frozen=True, slots=True)
 class ProblemResult:
-    """What one problem's samples earned."""
+    """The scores and lengths of one problem's samples."""
 
     scores: tuple[float, ...]  # by the measure, for the samples that were scored
     reward: float | None  # the mean of the task's rewards

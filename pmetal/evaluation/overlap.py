@@ -18,7 +18,7 @@ class ProblemHashes:
 
     @classmethod
     def of(cls, problems: Sequence[Problem], record: TrainingRecord | None) -> Self:
-        """Covers `problems`, and those that the model of `record` was trained on."""
+        """Hashes `problems`, and adds those that the model of `record` was trained on."""
         stored = record.problem_hashes if record else None
         earlier = np.frombuffer(base64.b64decode(stored or ""), "<u8")
         return cls(np.concatenate([earlier, _hashes(problems)]))
@@ -27,7 +27,7 @@ class ProblemHashes:
         return base64.b64encode(self._hashes.astype("<u8").tobytes()).decode()
 
     def find(self, problems: Sequence[Problem]) -> list[int]:
-        """The indices of those that are covered."""
+        """Returns the indices of the problems whose hashes are in this set."""
         return np.flatnonzero(np.isin(_hashes(problems), self._hashes)).tolist()
 
 

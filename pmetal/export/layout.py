@@ -40,7 +40,7 @@ def round_norms_as_loaded(tensors: Tensors) -> Tensors:
 
 
 def plan_shards(tensors: Tensors) -> dict[str, list[str]]:
-    """File names, each with its tensors' names."""
+    """Divides the tensors among files. Returns each file's name, with its tensors' names."""
     shards: list[list[str]] = []
     room = 0
     for name in sorted(tensors):
@@ -87,5 +87,5 @@ def _from_qwen3_5(tensors: Tensors) -> Tensors:
 
 
 def _is_offset_norm(name: str) -> bool:
-    """The Hub stores these of Qwen3.5's as their distance from 1."""
+    """Whether this is a Qwen3.5 norm, which the Hub's checkpoints store as its weight minus 1."""
     return name.endswith("norm.weight") and "linear_attn.norm" not in name

@@ -1,4 +1,4 @@
-"""Puts an export on the Hub."""
+"""Uploads an export to the Hugging Face Hub."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from pmetal.models.hub import is_hub_id
 
 
 def check_upload(repo_id: str) -> None:
-    """What can be known before the export is written."""
+    """Checks the repository's id and that there is a token, before the export is written."""
     if not is_hub_id(repo_id):
         raise InputError(f"--repo-id {repo_id!r} is not a Hub id. Write it as owner/name.")
     if hf.get_token() is None:
@@ -17,7 +17,7 @@ def check_upload(repo_id: str) -> None:
 
 
 def upload(folder: Path, repo_id: str, *, public: bool = False) -> str:
-    """Returns the repository's address. One that exists keeps its visibility."""
+    """Uploads the folder, and returns its URL. An existing repository keeps its visibility."""
     api = hf.HfApi()
     try:
         repo = api.create_repo(repo_id, private=not public, exist_ok=True)

@@ -32,7 +32,7 @@ class Adapter:
         return first.shape[1]  # an expert layer's is [experts, rank, inputs]
 
     def renamed_for(self, model: nn.Module) -> "Adapter":
-        """With the model's own paths. Each library nests a language model under other names."""
+        """Returns the adapter with this model's layer paths, which differ between libraries."""
         paths = LayerIndex(path for path, _ in model.named_modules())
         weights = {
             f"{paths.find(layer) or layer}.{half}": self.weights[f"{layer}.{half}"]

@@ -1,4 +1,4 @@
-"""Reads an adapter made by pmetal, mlx-lm or PEFT. What would load as something else is refused."""
+"""Reads a LoRA adapter made by pmetal, mlx-lm or PEFT, and refuses variants such as DoRA."""
 
 import math
 import re
@@ -67,7 +67,7 @@ def _from_mlx(folder: Path, config: dict[str, Any]) -> Adapter:
 
 
 def _from_peft(folder: Path, config: dict[str, Any]) -> Adapter:
-    """One rank and one scale serve all layers: zeros pad a lower rank, and B takes up the rest."""
+    """Gives all layers one rank and scale, by padding with zeros and by rescaling each B."""
     if config["peft_type"] != "LORA":
         raise _not_plain(folder, f"peft_type {config['peft_type']}")
     if (init := config.get("init_lora_weights", True)) not in _SAME_BASE_INITS:

@@ -63,7 +63,7 @@ def check_weights(model: str, folder: Path) -> None:
 
 
 def missing_shards(files: list[Path]) -> list[str]:
-    """Judges by the files' names, because a converted model often has its source's stale index."""
+    """Finds absent shards by the files' names, since a converted model's index is often stale."""
     names = {file.name for file in files}
     shards = [found for found in map(_SHARD.fullmatch, names) if found]
     if not shards or len(shards) >= int(shards[0][3]):

@@ -1,4 +1,4 @@
-"""One layer goes by several paths.
+"""Matches the paths that different libraries give to the same layer.
 
     model.language_model.layers.3.mlp.up_proj    in Qwen3.5's checkpoint
     language_model.model.layers.3.mlp.up_proj    in mlx-lm
@@ -32,11 +32,11 @@ def in_language_model(path: str) -> bool:
 
 
 def ending(path: str) -> str:
-    """As `3.mlp.up_proj`; outside the blocks, as `lm_head`."""
+    """Returns the part of a path that all libraries share, as `3.mlp.up_proj` or `lm_head`."""
     found = re.search(r"\.(\d+\..*)", path)
     return found[1] if found else path.rpartition(".")[2]
 
 
 def expert_path(path: str, expert: int) -> str:
-    """MLX stacks a block's experts in one layer; the Hub has a layer for each."""
+    """Returns one expert's path in a Hub checkpoint. MLX stacks a block's experts in one layer."""
     return path.replace("switch_mlp", f"experts.{expert}")

@@ -25,7 +25,7 @@ FORMAT_VERSION = 2  # of a run's files: this record, and the checkpoints
 
 
 class TrainingRecord(BaseModel):
-    """A field that is also a setting has that setting's name."""
+    """How weights were trained. A field that is also a setting has that setting's name."""
 
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
@@ -65,7 +65,7 @@ _TASK_FLAGS = ("reward_model", "reward_model_template", "task_url", "task_env")
 
 
 def record_of(settings: dict[str, Any], **resolved: Any) -> TrainingRecord:
-    """`settings` are a run's, as its config.toml has them. `resolved` has the other fields."""
+    """Makes a record from the settings in a run's config.toml, and the `resolved` fields."""
     flags = [word for spec in settings.get("reward", ()) for word in ("--reward", spec)]
     for name in filter(settings.get, _TASK_FLAGS):
         flags += ["--" + name.replace("_", "-"), settings[name]]
@@ -91,7 +91,7 @@ def write_record(folder: Path, record: TrainingRecord) -> None:
 
 
 def read_record(folder: Path) -> TrainingRecord | None:
-    """None for weights that pmetal did not train."""
+    """Reads the folder's record. Returns None for weights that pmetal did not train."""
     try:
         if not (saved := hub.read_optional(folder, RECORD_FILE)):
             return _from_format_1(folder.resolve())
