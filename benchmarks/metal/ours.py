@@ -1,7 +1,6 @@
 """Sets up pmetal's own engine and updater, for a tracer to record or for a clock to time."""
 
 import functools
-import time
 from collections.abc import Callable
 from types import SimpleNamespace
 
@@ -66,13 +65,6 @@ def prefill_ops(tracer: Tracer, policy: Policy, work: Workload, prompts: int) ->
     while not all(seq.ids for seq in seqs):
         ops += tracer.record(engine.step)
     return ops
-
-
-def host_seconds(tracer: Tracer, step: Callable[[], object]) -> float:
-    """Calls `step`, and returns the CPU time that it took, without the tracer's own."""
-    began = time.thread_time() - tracer.own_s
-    step()
-    return time.thread_time() - tracer.own_s - began
 
 
 def new_optimiser(policy: Policy) -> Optimiser:

@@ -4,8 +4,9 @@ import collections
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 
-from benchmarks.metal.chips import CHIPS, M4_MAX, Op, Totals
+from benchmarks.metal.chips import CHIPS, M4_MAX, Chip, Op, Totals
 from benchmarks.metal.measured import Measured
+from benchmarks.metal.speculation import THIN, Replayed
 from benchmarks.metal.step import PUBLISHED, Decode, Step
 from benchmarks.metal.workload import Shape, Workload
 
@@ -93,3 +94,20 @@ def by_kind(title: str, ops: list[Op], kv_positions: int = 0) -> str:
             ("The FLOPs alone", "", "", "", f"{1e3 * whole.flops / M4_MAX.flops_per_s:,.2f}")
         )
     return table((title, "Launches", "MB", "GFLOP", "Modelled ms, M4 Max"), rows)
+
+
+def speculation(
+    replays: Mapping[tuple[Chip, str | None, int], Replayed],
+    measured: Mapping[tuple[str, int], float],
+) -> str:
+    header = ["Drafts", "Chip", "Accepted", f"Tokens a pass, up to {THIN} sequences"]
+    header += ["Modelled gain in those", "Modelled gain on the whole"]
+    rows = []
+    for (chip, drafter, most), one in replays.items():
+        name = f"From {drafter}, up to {most}" if drafter else "None"
+        gains = [f"{gain:.2f}x" for gain in one.gains(replays[chip, None, 0])]
+        accepted = f"{one.accepted:,} of {one.drafted:,}" if drafter else ""
+        rows.append([name, chip.name, accepted, f"{one.thin_tokens / one.thin_passes:.1f}", *gains])
+        if measured:
+            rows[-1].append(f"{measured[drafter, most]:.2f}x" if drafter else "1.00x")
+    return table(header + ["Measured gain on the whole, here"] * bool(measured), rows)

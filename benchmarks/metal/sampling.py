@@ -73,7 +73,8 @@ class OurPasses:
     def decode(self, one: Pass, chip: Chip) -> Phase:
         """A pass that verifies drafts has the matrix products of one with a row for each token."""
         capacity = max(64, 1 << (one.longest - 1).bit_length())
-        rows = one.positions if one.positions <= 32 else -(-one.positions // 16) * 16
+        grain = 1 if one.positions <= 32 else 16 if one.positions <= 128 else 64
+        rows = -(-one.positions // grain) * grain
         return self._decode(chip, rows, capacity).cost(one.kv_positions, one.overlapped)
 
     def prefill(self, prompts: int, chip: Chip) -> Phase:

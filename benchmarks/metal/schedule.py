@@ -20,7 +20,7 @@ from benchmarks.metal.tracer import Tracer
 from benchmarks.metal.workload import Shape, Workload
 from pmetal.engine import engine as engine_module
 from pmetal.engine.engine import Engine
-from pmetal.engine.sequence import DecodeInput, Request, Sequence
+from pmetal.engine.sequence import DecodeInput, Prefix, Request, Sequence
 
 _COPIES = {"Pad", "Gather", "Concatenate", "Full", "SliceUpdate", "copy"}
 _LEAST_COPY_BYTES = 2**22  # nothing in the narrow model but its KV cache is so large
@@ -81,20 +81,21 @@ def partial_rollouts(
         )
         for step in range(warm_up + steps):
             if step == warm_up:
-                run.schedule, run.tokens = Schedule(), 0
+                run.schedule, earlier = Schedule(), run.tokens
+            run.restart(step)
             ahead.append(run.submit(step + max_policy_age, work.shuffled(random)))
             run.finish(ahead.popleft())
-        return replace(run.schedule, steps=run.tokens / sum(work.lengths))
+        return replace(run.schedule, steps=(run.tokens - earlier) / sum(work.lengths))
 
 
 class _Run:
     """An engine whose sequences stop at given lengths."""
 
     def __init__(self, tracer: Tracer, engine: Engine, work: Workload) -> None:
-        self.schedule, self.tokens = Schedule(), 0
+        self.schedule = Schedule()
         self._tracer, self._engine, self._work = tracer, engine, work
         self._lengths: dict[Sequence, int] = {}
-        self._prefilled = set()
+        self._prefilled: set[Prefix] = set()
 
     def submit(self, step: int, lengths: list[int]) -> list[Sequence]:
         work, seqs = self._work, []
@@ -104,18 +105,21 @@ class _Run:
             self._lengths[seqs[-1]] = length
         return seqs
 
+    def restart(self, policy_version: int) -> None:
+        self._engine.restart(policy_version)
+
     def finish(self, seqs: list[Sequence]) -> None:
         while any(seq.finish is None for seq in seqs):
-            shapes = self._kv_shapes()
+            before = self._kv_shapes()
             ops = self._tracer.record(
-                lambda: self.count(self._engine.step()),
-                only_if=lambda x=shapes: self._kv_shapes() != x,
+                self._engine.step, only_if=lambda x=before: self._kv_shapes() != x
             )
             copies = [op for op in ops if op.kind in _COPIES and op.bytes >= _LEAST_COPY_BYTES]
             self.schedule.kv_copies += copies
 
-    def count(self, advanced: list[Sequence]) -> None:
-        self.tokens += len(advanced)
+    @property
+    def tokens(self) -> int:
+        return sum(len(seq.ids) for seq in self._lengths)
 
     def sample(self, logits: mx.array, inputs: list[DecodeInput]) -> list[mx.array]:
         if inputs[0].start >= 0:
@@ -124,15 +128,10 @@ class _Run:
             self.schedule.prefills.append(len(prefixes))
             self._prefilled |= prefixes
         ends = [item.start + 2 >= self._lengths[item.seq] for item in inputs]
-        return scripted_sample([STOP if is_end else 0 for is_end in ends])
+        return [Known([STOP if end else 0 for end in ends], mx.int32), Known([0.0] * len(ends))]
 
     def _kv_shapes(self) -> list[tuple[int, ...]]:
         return [x.shape for x in self._engine.runner.arrays]
-
-
-def scripted_sample(tokens: list[int]) -> list[mx.array]:
-    """Returns what the engine's `sample` would, if it drew `tokens`."""
-    return [Known(tokens, mx.int32), Known([-1.0] * len(tokens))]
 
 
 @contextlib.contextmanager

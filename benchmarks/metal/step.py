@@ -1,6 +1,7 @@
 """Puts the figures of one model together: a decode pass, and a whole step on each chip."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from benchmarks.metal import ours, peers
@@ -55,16 +56,35 @@ def decode(shape: Shape, work: Workload) -> Decode:
         steps.append(peers.decoding(shape.mlx_lm_model(), shape, *size))
         return [tracer.record(step) for step in steps]
 
+    def passes() -> list[Callable[[], object]]:
+        return [our_pass(shape, work), peers.decoding(shape.mlx_lm_model(), shape, *size)]
+
+    return Decode(*traced(count), *host_seconds(passes))
+
+
+def our_pass(shape: Shape, work: Workload, lora: bool = True) -> Callable[[], object]:
+    """Returns a function that runs a step of the engine, with all the step's sequences."""
+    size = work.completions, work.median_tokens
+    return ours.decoding(shape.policy(lora), work, *size, spare=_HOST_TRIALS).step
+
+
+def host_seconds(set_up: Callable[[], list[Callable[[], object]]]) -> list[float]:
+    """Measures the CPU time of each function that `set_up` returns, with nothing evaluated.
+
+    They take turns, and the least time of each counts, so that a busy spell does not.
+    """
+
     def clock(tracer: Tracer) -> list[float]:
-        """The two take turns, and the least time of each counts, so that a busy spell does not."""
-        steps = (
-            ours.decoding(shape.policy(), work, *size, spare=_HOST_TRIALS).step,
-            peers.decoding(shape.mlx_lm_model(), shape, *size),
-        )
-        times = [[ours.host_seconds(tracer, step) for step in steps] for _ in range(_HOST_TRIALS)]
+        def seconds(function: Callable[[], object]) -> float:
+            began = time.thread_time() - tracer.own_s
+            function()
+            return time.thread_time() - tracer.own_s - began
+
+        functions = set_up()
+        times = [list(map(seconds, functions)) for _ in range(_HOST_TRIALS)]
         return [min(column) for column in zip(*times, strict=True)]
 
-    return Decode(*traced(count), *traced(clock, for_timing=True))
+    return traced(clock, for_timing=True)
 
 
 def update(shape: Shape, work: Workload) -> tuple[list[Op], list[Op]]:
@@ -84,10 +104,8 @@ def steps(
     def price(tracer: Tracer) -> dict[str, Step]:
         model = shape.mlx_lm_model()
         own = OurPasses(tracer, shape.policy(), shape, work, host_ratio * shape.mlx_lm_host_s)
-        peer, (gradient, optimiser) = (
-            PeerPasses(tracer, model, shape, work),
-            peers.update_ops(tracer, model, work),
-        )
+        peer = PeerPasses(tracer, model, shape, work)
+        gradient, optimiser = peers.update_ops(tracer, model, work)
         return {
             chip.name: Step(
                 *(own.sampling(schedule, chip) for schedule in schedules),

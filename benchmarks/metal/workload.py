@@ -119,3 +119,9 @@ MAC = Workload()
 QWEN3_06B = Shape("Qwen3-0.6B", layers=28, hidden=1024, mlp=3072, heads=16)
 QWEN3_4B = Shape("Qwen3-4B", layers=36, hidden=2560, mlp=9728, heads=32, mlx_lm_host_s=2.8e-3)
 QWEN3_4B_4BIT = replace(QWEN3_4B, name="Qwen3-4B-4bit", is_4bit=True)
+SMOLLM2_360M = Shape(
+    "SmolLM2-360M", 32, 960, 2560, 15, kv_heads=5, head_size=64, vocab=49_152, family="llama"
+)
+SMOLLM2_135M = replace(
+    SMOLLM2_360M, name="SmolLM2-135M", layers=30, hidden=576, mlp=1536, heads=9, kv_heads=3
+)
