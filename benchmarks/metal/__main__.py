@@ -29,7 +29,7 @@ def main(context: click.Context, as_json: bool, quick: bool) -> None:
         return
     show = (lambda text: None) if as_json else click.echo
     speeds = {shape: step.single_stream_speed(shape) for shape in step.PUBLISHED}
-    show(report.calibration(speeds))
+    show(report.calibration(speeds, step.PUBLISHED))
     if any(abs(speed / step.PUBLISHED[shape] - 1) > TOLERANCE for shape, speed in speeds.items()):
         raise click.ClickException(
             f"The model is over {TOLERANCE:.0%} from mlx-lm's published speeds, so its seconds "

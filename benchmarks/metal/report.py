@@ -7,7 +7,7 @@ from dataclasses import asdict
 from benchmarks.metal.chips import CHIPS, M4_MAX, Chip, Op, Totals
 from benchmarks.metal.measured import Measured
 from benchmarks.metal.speculation import THIN, Replayed
-from benchmarks.metal.step import PUBLISHED, Decode, Step
+from benchmarks.metal.step import Decode, Step
 from benchmarks.metal.workload import Shape, Workload
 
 _PARTS = {
@@ -26,9 +26,9 @@ def table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
     return "\n".join([lines[0], "|---|" + "--:|" * (len(header) - 1), *lines[1:], ""])
 
 
-def calibration(speeds: Mapping[Shape, float]) -> str:
+def calibration(speeds: Mapping[Shape, float], published: Mapping[Shape, float]) -> str:
     rows = [
-        (shape.name, f"{speed:.1f}", f"{PUBLISHED[shape]:.1f}", f"{speed / PUBLISHED[shape]:.2f}")
+        (shape.name, f"{speed:.1f}", f"{published[shape]:.1f}", f"{speed / published[shape]:.2f}")
         for shape, speed in speeds.items()
     ]
     return table(("mlx-lm's tokens/s, one stream, M4 Max", "Modelled", "Published", "Ratio"), rows)

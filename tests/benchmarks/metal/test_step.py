@@ -50,9 +50,8 @@ def tiny_command(monkeypatch):
     return lambda *args: CliRunner().invoke(command.main, args, catch_exceptions=False)
 
 
-def test_the_command_gives_its_keys_and_on_a_mac_times_the_real_thing(tiny_command, monkeypatch):
-    monkeypatch.setattr(command, "on_gpu", lambda: True)
-    figures = json.loads(tiny_command("--json").stdout)
+def test_the_command_gives_its_figures_as_one_object(tiny_command):
+    figures = json.loads(tiny_command("--json", "--quick").stdout)
     keys = ["step_speedup_partial", "step_speedup_partial_m4", "step_speedup"]
     keys += ["decode_launches", "decode_host_ratio", "optimiser_launches"]
     assert all(figures[key] > 0 for key in keys)
@@ -60,14 +59,14 @@ def test_the_command_gives_its_keys_and_on_a_mac_times_the_real_thing(tiny_comma
     seconds = {name: part["seconds"] for name, part in parts.items()}
     theirs, ours = (seconds[f"{x}sampling"] + seconds[f"{x}update"] for x in ("peer_", ""))
     assert figures["step_speedup"] == pytest.approx(theirs / ours)
-    measured = figures["models"]["Tiny"]["measured"]
-    assert all(measured[name] > 0 for name in ("sampling", "update", "peer_sampling"))
 
 
 @pytest.mark.slow
-def test_on_a_mac_the_table_has_both_kinds_of_seconds(tiny_command, monkeypatch):
+def test_on_a_mac_the_command_also_times_the_real_thing(tiny_command, monkeypatch):
     monkeypatch.setattr(command, "on_gpu", lambda: True)
     assert "| Modelled s, M4 Max | Modelled s, M4 | Measured s, here |" in tiny_command().stdout
+    measured = json.loads(tiny_command("--json").stdout)["models"]["Tiny"]["measured"]
+    assert all(measured[name] > 0 for name in ("sampling", "update", "peer_sampling"))
 
 
 def test_the_command_stops_if_it_is_far_from_a_published_speed(tiny_command, monkeypatch):
