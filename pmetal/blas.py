@@ -7,6 +7,7 @@ the standard library, so that the benchmarks can run it in another trainer's env
 
 import ctypes
 import functools
+import hashlib
 import importlib.util
 import os
 import subprocess
@@ -14,15 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-# scipy-openblas32 prefixes its symbols, so this small library exports the name that MLX calls.
-_FORWARDER = """
-#define PARAMETERS int order, int ta, int tb, int m, int n, int k, float alpha, \\
-  const float *a, int lda, const float *b, int ldb, float beta, float *c, int ldc
-void scipy_cblas_sgemm(PARAMETERS);
-void cblas_sgemm(PARAMETERS) {
-  scipy_cblas_sgemm(order, ta, tb, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
-}
-"""
+_SOURCE = Path(__file__).with_name("sgemm.c")
 REFERENCE = "reference BLAS"
 
 
@@ -36,7 +29,7 @@ def load() -> str:
         return "BLAS loaded earlier" if hasattr(ctypes.CDLL(None), "cblas_sgemm") else REFERENCE
     try:
         ctypes.CDLL(str(_wheel_library()), ctypes.RTLD_GLOBAL)
-        ctypes.CDLL(str(_forwarder()), ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(str(_compiled_sgemm()), ctypes.RTLD_GLOBAL)
         return "OpenBLAS (scipy-openblas32)"
     except (OSError, subprocess.CalledProcessError):
         pass
@@ -55,14 +48,15 @@ def _wheel_library() -> Path:
     raise FileNotFoundError("scipy-openblas32")
 
 
-def _forwarder() -> Path:
+def _compiled_sgemm() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pmetal"
-    library = cache / f"sgemm-forwarder-{os.uname().machine}.so"
+    digest = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:16]
+    library = cache / f"sgemm-{os.uname().machine}-{digest}.so"
     if not library.exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as folder:
             built = Path(folder) / library.name
-            command = ["cc", "-shared", "-fPIC", "-O2", "-xc", "-", "-o", str(built)]
-            subprocess.run(command, input=_FORWARDER.encode(), check=True, capture_output=True)
+            command = ["cc", "-shared", "-fPIC", "-O3", "-pthread", str(_SOURCE), "-o", str(built)]
+            subprocess.run(command, check=True, capture_output=True)
             built.replace(library)
     return library
