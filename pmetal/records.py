@@ -37,6 +37,7 @@ class Problem:
     continuation: tuple[Message, ...] = ()  # the row's messages after `prompt`, ending in `reply`
     is_chat: bool = False  # supervised training also teaches the assistant's turns in `prompt`
     has_environment: bool = False  # the row's other columns set the problem too, through `reset`
+    reference: Any = None  # what a reward with its own view of the row grades by, such as tests
 
     @property
     def messages(self) -> list[Message]:

@@ -46,7 +46,7 @@ def read_eval_set(
     toolbox: Toolbox | None,
     make_source: MakeSource,
 ) -> EvalSet | None:
-    """`scorer` has the run's rewards. Supervised training has none, and is graded by accuracy."""
+    """`scorer` has the run's rewards. Supervised training may have none, and then uses accuracy."""
     key = key_of(settings.seed, "eval")
 
     def source(problems: Sequence[Problem], engine: Engine) -> GroupSource:
@@ -59,7 +59,8 @@ def read_eval_set(
         return EvalSet(rows, "", functools.partial(source, rows), scorer, measure_of(scorer))
     dataset, grader = read_rows_for(toolbox, settings, held_out=settings.eval_dataset), None
     is_graded = scorer is not None and measure_of(scorer) == "accuracy"
-    if has_gold(dataset.problems) and not is_graded:
+    has_own_golds = any(problem.reference is not None for problem in dataset.problems)
+    if has_gold(dataset.problems) and not is_graded and not has_own_golds:
         accuracy = choose_rewards(RewardSettings(reward=["accuracy"]), has_gold=True)
         grader = stack.enter_context(Scorer(accuracy))
     elif is_graded and not has_gold(dataset.problems):

@@ -111,7 +111,7 @@ def _prepare_dataset(
     if measure_of(scorer) == "accuracy":
         no_gold = [index for index, problem in enumerate(dataset.problems) if problem.gold is None]
         dataset = without(dataset, no_gold, "Name the gold answers with --response-column.")
-    model = ModelFiles.find(settings, instruction_for_rewards(scorer))
+    model = ModelFiles.find(settings, instruction_for_rewards(scorer, dataset))
     dataset = usable_rows(dataset, settings, model.chat, scorer)
     check_tools(model, toolbox, dataset.problems)
 

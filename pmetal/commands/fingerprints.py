@@ -10,6 +10,7 @@ from pmetal.config.sections import RewardSettings, ToolSettings
 from pmetal.models import hub
 from pmetal.models.chat import Chat
 from pmetal.models.record import fingerprint
+from pmetal.rewards.tasks.json_schema import read_schema
 
 
 def digest(*values: Any) -> str:
@@ -28,6 +29,10 @@ def of_rewards(settings: RewardSettings, tools: ToolSettings) -> dict[str, str]:
     places = {spec if spec.endswith(".py") else spec.rpartition(":")[0] for spec in specs} - {""}
     files = filter(None, map(_source_file, sorted(places)))
     found = {file.name: digest(file.read_bytes()) for file in files}
+    if settings.json_schema and "json" in settings.built_in_rewards:
+        found["--json-schema"] = digest(read_schema(settings.json_schema))
+    if settings.judge_rubric and "judge" in settings.built_in_rewards:
+        found["--judge-rubric"] = digest(Path(settings.judge_rubric).read_bytes())
     if settings.reward_model:
         found["--reward-model"] = fingerprint(hub.locate(settings.reward_model))
     return found

@@ -50,7 +50,7 @@ def _prepare_dataset(settings: GrpoSettings, start: RunStart) -> PreparedRun:
     dataset = read_rows_for(toolbox, settings)
     settings = start.migrated(settings, dataset.problems)
     scorer = stack.enter_context(make_scorer(settings, has_gold(dataset.problems), toolbox))
-    model = start.find_model(settings, instruction_for_rewards(scorer))
+    model = start.find_model(settings, instruction_for_rewards(scorer, dataset))
     check_draft_model(model.chat, settings)
     dataset = usable_rows(dataset, settings, model.chat, scorer)
     problems, size = dataset.problems, settings.num_generations
@@ -88,7 +88,7 @@ def _prepare_task_app(settings: GrpoSettings, start: RunStart) -> PreparedRun:
     logger.info("%s is up. %s are the problems.", app.url, which)
     scorer = stack.enter_context(make_scorer(settings, has_gold=False))
     scorer.check(dataset.problems[:1])
-    model = start.find_model(settings, instruction_for_rewards(scorer))
+    model = start.find_model(settings, instruction_for_rewards(scorer, dataset))
     check_draft_model(model.chat, settings)
     app.listen(settings.model, model.chat, settings.section(SamplingSettings))
     eval_set = None

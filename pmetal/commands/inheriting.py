@@ -5,6 +5,7 @@ The record may be a stranger's, so nothing is inherited that runs code or calls 
 """
 
 import itertools
+import json
 import logging
 import os
 import shlex
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pmetal.config.commands import ModelCommandSettings
-from pmetal.config.sections import DataSettings, Section, flag
+from pmetal.config.sections import DataSettings, RewardChoice, Section, flag
 from pmetal.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 Values = dict[str, Any]
 
 EVAL_SPLITS = ("test", "validation")
-_SAFE_REWARDS = ("accuracy", "format", "repetition")
+_SAFE_REWARDS = ("accuracy", "exact", "json", "format", "repetition")
 _LIMITS = ("max_seq_len", "max_completion_length")
 
 
@@ -90,6 +91,7 @@ def _defaults(kind: type[ModelCommandSettings], record: "TrainingRecord", values
     if kind.command == "eval":
         _refuse_without_tools(record, values)
         defaults |= _rewards(record, values)
+    defaults |= _reward_options(record, values.get("reward") or defaults.get("reward", []))
     return {
         name: x for name, x in defaults.items() if name in kind.model_fields.keys() - values.keys()
     }
@@ -137,16 +139,26 @@ def _rewards(record: "TrainingRecord", values: Values) -> Values:
     flags = record.task_flags
     specs = [spec for name, spec in itertools.pairwise(flags) if name == "--reward"]
     safe = [spec for spec in specs if spec.partition("@")[0] in _SAFE_REWARDS and ":" not in spec]
-    has_accuracy = any(spec.startswith("accuracy") for spec in safe)
-    has_accuracy |= bool(record.instruction) and not specs  # the default, beside a reward model
+    has_measure = any(spec.startswith(("accuracy", "exact", "json")) for spec in safe)
+    has_measure |= bool(record.instruction) and not specs  # the default, beside a reward model
     if len(flags) > 2 * len(safe):
-        if not has_accuracy:
+        if not has_measure:
             raise InputError(
                 "The run was trained on rewards that run code or call a URL, which eval never "
                 f"takes from a run. If you trust them, add: {shlex.join(flags)}"
             )
         logger.info("Only built-in rewards are taken from the run. For all: %s", shlex.join(flags))
     return {"reward": safe}
+
+
+def _reward_options(record: "TrainingRecord", rewards: list[Any]) -> Values:
+    """How the run graded, for those of its rewards that are used again."""
+    names = RewardChoice.model_construct(reward=rewards).built_in_rewards
+    schema = record.json_schema if "json" in names else None
+    return {
+        "gold_list": record.gold_list if "exact" in names else None,
+        "json_schema": json.dumps(schema, ensure_ascii=False) if schema else None,
+    }
 
 
 def _prompt(record: "TrainingRecord", values: Values) -> Values:

@@ -6,14 +6,16 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+from pmetal.commands.call_reader import read_calls_as
 from pmetal.commands.loading import ModelFiles
 from pmetal.config.commands import InputSettings
-from pmetal.config.sections import DataSettings
+from pmetal.config.sections import DataSettings, RewardSettings
 from pmetal.data.dataset import Dataset, load_dataset
 from pmetal.errors import InputError
 from pmetal.models.chat import Chat
 from pmetal.records import Problem
 from pmetal.rewards.scorer import Scorer
+from pmetal.rewards.tasks.catalogue import row_view
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +23,8 @@ _MEASURED = 256  # prompts: the longest by their text, and as many spread over t
 
 
 def read_rows(settings: InputSettings, **options: Any) -> Dataset:
-    return load_dataset(settings.section(DataSettings), **options)
+    view = row_view(settings.section(RewardSettings))
+    return load_dataset(settings.section(DataSettings), view=view, **options)
 
 
 def has_gold(problems: Sequence[Problem]) -> bool:
@@ -53,6 +56,8 @@ def usable_rows(
         )
         remedy += ", or lower --max-image-size" if with_image else ""
         dataset = without(dataset, long, f"The prompts {over}. {remedy}.")
+    if scorer:
+        read_calls_as(chat, scorer)
     if scorer and (ungradable := scorer.check(dataset.problems, settings.skip_bad_rows)):
         dataset = without(dataset, ungradable, "Check --response-column.")
     return dataset

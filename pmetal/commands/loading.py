@@ -1,5 +1,6 @@
 """Finds a command's model, and loads it. Every command that runs a model does so here."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,9 @@ from pmetal.ops import registry
 if TYPE_CHECKING:
     from pmetal.models.vision.processors import Processor
 
+# Takes the instruction that the model was trained under, or None, and returns the one to use.
+Instruct = Callable[[str | None], str]
+
 
 @dataclass(frozen=True)
 class ModelFiles:
@@ -39,10 +43,10 @@ class ModelFiles:
     def find(
         cls,
         settings: ModelCommandSettings,
-        instruction: str = "",
+        instruction: Instruct = lambda trained: trained or "",
         record: TrainingRecord | None = None,
     ) -> "ModelFiles":
-        """Prompts get `instruction`, unless the model was trained under another.
+        """`instruction` chooses what prompts ask of a reply. By default, that is as in training.
 
         `record` is that of a run that is being resumed.
         """
@@ -54,7 +58,9 @@ class ModelFiles:
         if context and context <= prompt.max_seq_len:  # a prompt must leave room for a token
             prompt = settings.section(PromptSettings, max_seq_len=context - 1)
         record = record or next(filter(None, map(find_record, [*settings.adapters, folder])), None)
-        options: dict[str, Any] = {"instruction": record.instruction if record else instruction}
+        options: dict[str, Any] = {
+            "instruction": instruction(record.instruction if record else None)
+        }
         if record:
             options |= {"saved_template": record.template, "today": record.date}
 

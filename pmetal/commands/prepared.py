@@ -9,7 +9,7 @@ from typing import TypeVar
 from pmetal.checkpoints.store import Checkpoint
 from pmetal.commands import fingerprints
 from pmetal.commands.eval_set import EvalSet
-from pmetal.commands.loading import ModelFiles
+from pmetal.commands.loading import Instruct, ModelFiles
 from pmetal.commands.migration import is_format_1, migrate_settings
 from pmetal.config.commands import TrainingSettings
 from pmetal.config.sections import RewardSettings, ToolSettings
@@ -39,7 +39,7 @@ class RunStart:
     def migrated(self, settings: S, problems: Sequence[Problem]) -> S:
         return migrate_settings(settings, problems) if is_format_1(self.checkpoint) else settings
 
-    def find_model(self, settings: TrainingSettings, instruction: str) -> ModelFiles:
+    def find_model(self, settings: TrainingSettings, instruction: Instruct) -> ModelFiles:
         """A resumed run keeps its instruction and date, whatever has become of its --adapter."""
         if not self.checkpoint:
             return ModelFiles.find(settings, instruction)

@@ -14,7 +14,7 @@ from pmetal.distributed.world import World
 
 _EACH_ITS_OWN = {
     *("max_memory", "gradient_checkpointing", "require_fused_logp", "report_to"),
-    "wired_limit",
+    *("wired_limit", "reward_concurrency", "judge_url", "database_dir"),
     *("task_url", "callback_host", "callback_url", "max_concurrent_rollouts", "tool_workers"),
     *("model", "dataset", "eval_dataset", "adapter"),  # compared by content, wherever they lie
 }

@@ -1,13 +1,19 @@
 """The rewards of `pmetal grpo` and `pmetal eval`, and the instruction that goes with them."""
 
+import logging
+
+from pmetal.commands.loading import Instruct
 from pmetal.config.commands import EvalSettings, GrpoSettings
 from pmetal.config.sections import RewardSettings
+from pmetal.data.dataset import Dataset
 from pmetal.evaluation.figures import measure_of
 from pmetal.models.chat import ASK_FOR_BOX
 from pmetal.rewards.choice import choose_rewards
 from pmetal.rewards.scorer import Scorer
 from pmetal.rollout.tools.rewards import environment_rewards, in_workers
 from pmetal.rollout.tools.toolbox import Toolbox
+
+logger = logging.getLogger(__name__)
 
 
 def make_scorer(
@@ -25,6 +31,26 @@ def make_scorer(
     return Scorer(in_workers(rewards, toolbox) if toolbox and toolbox.has_environments else rewards)
 
 
-def instruction_for_rewards(scorer: Scorer) -> str:
-    """Only `accuracy` looks for a box, so only with it is the model asked for one."""
-    return ASK_FOR_BOX if measure_of(scorer) == "accuracy" else ""
+def instruction_for_rewards(scorer: Scorer, dataset: Dataset) -> Instruct:
+    """A reward that poses a task says what it needs. Of the others, only `accuracy` wants a box."""
+
+    def choose(trained: str | None) -> str:
+        asked = (r.reward.instruction(dataset.whole_split(), trained) for r in scorer.rewards)
+        if (instruction := next((text for text in asked if text is not None), None)) is None:
+            wants_box = measure_of(scorer) == "accuracy"
+            instruction = box_or_as_trained(wants_box, trained)
+        if trained not in (None, instruction):
+            logger.warning(
+                "The model was trained under %s, and its prompts now say %.100r. For one prompt "
+                "throughout, give every command the same --reward, `pmetal train` included.",
+                f"the instruction {trained!r:.100}" if trained else "no instruction",
+                instruction,
+            )
+        return instruction
+
+    return choose
+
+
+def box_or_as_trained(wants_box: bool, trained: str | None) -> str:
+    """A trained model keeps its instruction, unless that is another task's and a box is wanted."""
+    return ASK_FOR_BOX if wants_box and trained != "" else trained or ""

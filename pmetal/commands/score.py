@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from pmetal.commands.call_reader import read_calls_as
 from pmetal.config.commands import ScoreSettings
 from pmetal.config.sections import DataSettings, RewardSettings
 from pmetal.data import conversation
 from pmetal.data.cells import cell_text
-from pmetal.data.columns import PROMPT, is_empty, plain_name, unpacked
+from pmetal.data.columns import plain_name, unpacked
+from pmetal.data.row_view import SourceRow
 from pmetal.data.rows import BadRow, ColumnFlags, Row
 from pmetal.data.shapes import Recogniser
 from pmetal.data.sources import open_source
@@ -19,6 +21,7 @@ from pmetal.errors import InputError, RunError
 from pmetal.records import Completion, Group, Problem, Prompt, Score, Turn
 from pmetal.rewards.choice import choose_rewards
 from pmetal.rewards.scorer import Scorer
+from pmetal.rewards.tasks.catalogue import row_view
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +29,6 @@ _LARGEST_GROUP = 16
 _COMPLETION_COLUMNS = ("completion", "completion_ids", "truncated")
 _LOGGED_COLUMNS = {"extracted", "reward", "rewards", "advantage"}  # a run adds these to its log
 _OPENS_THINKING = re.compile(r"<think(?:ing)?>\s*\Z")
-_NO_PROMPT = "(no prompt)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +48,11 @@ def score_saved(settings: ScoreSettings) -> list[ScoredRow]:
         settings.section(RewardSettings), has_gold=has_gold, reasoning=settings.reasoning_rewards
     )
     with Scorer(rewards) as scorer:
+        read_calls_as(None, scorer)
         skipped = set(scorer.check([problem for problem, _ in rows], settings.skip_bad_rows))
         rows = [row for index, row in enumerate(rows) if index not in skipped]
+        if not rows:
+            raise InputError("No row is left to score. The warning above says why.")
         pending = (scorer.submit(group, 1, 1, origins) for group, origins in _groups(rows))
         scores = []
         # Groups are submitted in batches, or an async function would get the whole file at once.
@@ -61,7 +66,7 @@ def score_saved(settings: ScoreSettings) -> list[ScoredRow]:
 
 def _read(settings: ScoreSettings) -> Iterator[tuple[Problem, Completion]]:
     recogniser = Recogniser(ColumnFlags(settings.prompt_column, settings.response_column))
-    faults = []
+    view, faults = row_view(settings.section(RewardSettings)), []
     for origin, row, locate in open_source(settings.section(DataSettings)).entries:
         try:
             if isinstance(row, BadRow):
@@ -70,11 +75,7 @@ def _read(settings: ScoreSettings) -> Iterator[tuple[Problem, Completion]]:
             logged = _LOGGED_COLUMNS if row.keys() >= _LOGGED_COLUMNS else ()
             dropped = {*headers.values(), *logged}
             columns = {name: value for name, value in row.items() if name not in dropped}
-            if settings.prompt_column or _has_prompt(columns):
-                problem = recogniser.problem(columns, origin, locate)
-            else:
-                gold = recogniser.problem(columns | {"prompt": _NO_PROMPT}, origin, locate).gold
-                problem = Problem("", gold, origin, columns)
+            problem = view(SourceRow(columns, origin, locate, recogniser, needs_prompt=False))
             yield problem, _completion({name: row[at] for name, at in headers.items()})
         except BadRow as fault:
             if not settings.skip_bad_rows:
@@ -82,10 +83,6 @@ def _read(settings: ScoreSettings) -> Iterator[tuple[Problem, Completion]]:
             faults.append(f"{origin}: {fault}")
     if faults:
         logger.warning("Bad rows skipped: %d. The first is %s.", len(faults), faults[0])
-
-
-def _has_prompt(row: Row) -> bool:
-    return any(plain_name(name) in PROMPT and not is_empty(value) for name, value in row.items())
 
 
 def _completion_headers(row: Row) -> dict[str, str]:

@@ -21,7 +21,13 @@ from pmetal.commands.prepared import PreparedRun, RunStart
 from pmetal.commands.tools import common_tools
 from pmetal.config.folders import CONFIG_FILE
 from pmetal.config.resolve import to_plain
-from pmetal.config.sections import AsyncSettings, SamplingSettings, WatchSettings, WeightSettings
+from pmetal.config.sections import (
+    AsyncSettings,
+    RewardSettings,
+    SamplingSettings,
+    WatchSettings,
+    WeightSettings,
+)
 from pmetal.distributed.consistency import check_same, digest_of_tensors
 from pmetal.distributed.world import World
 from pmetal.engine.engine import Engine
@@ -37,6 +43,7 @@ from pmetal.models.record import record_of
 from pmetal.ops import device, registry
 from pmetal.reporting.facts import RunFacts
 from pmetal.reporting.reporter import Reporter
+from pmetal.rewards.tasks.json_schema import read_schema
 from pmetal.training.loop import Loop
 from pmetal.training.optimiser import Optimiser, OptimiserState
 from pmetal.training.recorder import Recorder, RunWriter
@@ -157,10 +164,12 @@ def _constants(run: PreparedRun, model: str, policy: Policy, budgets: list[int])
     """The part of a checkpoint's state that no step changes."""
     settings, chat, earlier = to_plain(run.settings), run.model.chat, run.model.record
     problems = () if "task_url" in settings else run.dataset.problems  # seeds have no prompts
+    schema = (chosen := run.settings.section(RewardSettings)).json_schema
     record = record_of(
         settings,
         model_fingerprint=model,
         instruction=chat.instruction,
+        json_schema=read_schema(schema) if schema and "json" in chosen.built_in_rewards else None,
         template=chat.template_source,
         date=chat.today,
         tools=common_tools(problems),
@@ -188,7 +197,9 @@ def _measure_fingerprint(run: PreparedRun) -> str | None:
     rewards: Any = None
     if held_out.measure == "reward":
         weights = [(reward.name, reward.weight) for reward in held_out.scorer.task_rewards]
-        options = [getattr(run.settings, n) for n in ("reward_model_template", "reward_messages")]
+        own = run.settings.section(RewardSettings)
+        options = [own.reward_model_template, own.reward_messages]
+        options += filter(None, [own.gold_list, own.judge_model])
         rewards = (weights, options, sorted(run.reward_fingerprints.values()))
     prompt = chat.settings.system_prompt, chat.settings.reasoning_rewards, chat.settings.thinks
     sampling = run.settings.section(SamplingSettings).model_dump()

@@ -16,12 +16,13 @@ from pmetal.commands.inputs import (
     usable_rows,
     without,
 )
-from pmetal.commands.loading import ModelFiles
+from pmetal.commands.loading import Instruct, ModelFiles
 from pmetal.commands.prepared import PreparedRun, RunStart
+from pmetal.commands.rewarding import box_or_as_trained, instruction_for_rewards
 from pmetal.commands.tools import open_toolbox, read_rows_for
 from pmetal.commands.training_run import run_training
 from pmetal.config.commands import TrainSettings
-from pmetal.config.sections import SamplingSettings
+from pmetal.config.sections import RewardSettings, SamplingSettings
 from pmetal.data.columns import plain_name
 from pmetal.data.dataset import Dataset
 from pmetal.memory.costs import BatchShape
@@ -29,6 +30,8 @@ from pmetal.models.chat import ASK_FOR_BOX
 from pmetal.models.pack import Tree
 from pmetal.models.replies import taught_group, taught_turns
 from pmetal.records import ASK_FOR_LETTER, Group, Problem
+from pmetal.rewards.choice import choose_rewards
+from pmetal.rewards.scorer import Scorer
 from pmetal.rollout.source import DatasetSource
 from pmetal.training.sft import SFT, SupervisedExamples
 
@@ -76,17 +79,22 @@ def _prepare(settings: TrainSettings, start: RunStart) -> PreparedRun:
         )
         settings = settings.model_copy(update={"reasoning_rewards": True})
     settings = start.migrated(settings, dataset.problems)
-    instruction = instruction_for(dataset.problems)
+    scorer, is_maths = None, not settings.reward and bool(instruction_for(dataset.problems))
+    instruction: Instruct = functools.partial(box_or_as_trained, is_maths)
+    if settings.reward:
+        rewards = choose_rewards(settings.section(RewardSettings), has_gold=True)
+        scorer = start.stack.enter_context(Scorer(rewards))
+        instruction = instruction_for_rewards(scorer, dataset)
     model = start.find_model(settings, instruction)
     chat, size = model.chat, settings.prompts_per_step
-    dataset = usable_rows(dataset, settings, chat, None)
+    dataset = usable_rows(dataset, settings, chat, scorer)
     dataset = _within_context(dataset, model)
     make_source = functools.partial(
         DatasetSource, chat=chat, settings=settings.section(SamplingSettings)
     )
-    eval_set = read_eval_set(settings, model, dataset, None, start.stack, toolbox, make_source)
-    # The loss is the measure if there is no maths to grade, or an answer would need tools to run.
-    if eval_set and (toolbox or not (instruction and has_gold(eval_set.problems))):
+    eval_set = read_eval_set(settings, model, dataset, scorer, start.stack, toolbox, make_source)
+    # The loss is the measure if nothing grades a reply, or an answer would need tools to run.
+    if eval_set and (toolbox or not (scorer or (is_maths and has_gold(eval_set.problems)))):
         examples = [taught_group(chat, problem) for problem in eval_set.problems]
         eval_set = replace(eval_set, measure="loss", examples=examples)
 

@@ -1,11 +1,13 @@
 """Puts each command's settings together from sections, with the checks that span them."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
 from pmetal.config.sections import (
+    TASK_REWARDS,
     AdapterSettings,
     AsyncSettings,
     DataSettings,
@@ -14,6 +16,7 @@ from pmetal.config.sections import (
     ModelSettings,
     ObjectiveSettings,
     PromptSettings,
+    RewardChoice,
     RewardSettings,
     RunSettings,
     SamplingSettings,
@@ -97,8 +100,23 @@ class TrainingSettings(
         return self
 
 
-class TrainSettings(TrainingSettings):
+class TrainSettings(TrainingSettings, RewardChoice):
     command = "train"
+
+    reward: list[str | Callable[..., Any]] = setting(
+        [],
+        "Teach the golds of exact, json, sql or python_tests, under that reward's prompt.",
+        metavar="NAME",
+    )
+
+    @model_validator(mode="after")
+    def _names_a_task(self) -> Self:
+        if self.reward not in [[], *([name] for name in TASK_REWARDS)]:
+            raise ValueError(
+                f"In `pmetal train`, --reward takes one of {', '.join(TASK_REWARDS)}. Other "
+                "rewards have no prompt or columns of their own, so leave them out."
+            )
+        return self
 
     @model_validator(mode="after")
     def _has_rows(self) -> Self:

@@ -7,6 +7,7 @@ from pmetal.config.commands import TrainSettings
 from pmetal.config.sections import (
     EpisodeSettings,
     ObjectiveSettings,
+    RewardChoice,
     SamplingSettings,
     Section,
     TaskSettings,
@@ -27,6 +28,14 @@ _NEEDS = {
     ("task_url", "tools", "environment"): list(EpisodeSettings.model_fields),
     ("tools", "environment"): ["tool_timeout", "tool_workers", "tool_wait"],
 }
+# Each list of settings applies only with one of the rewards in its key.
+_NEEDS_REWARD = {
+    ("exact",): ["gold_list"],
+    ("json",): ["json_schema"],
+    ("sql",): ["database_dir"],
+    ("sql", "python_tests"): ["execution_timeout"],
+    ("judge",): ["judge_url", "judge_model", "judge_rubric"],
+}
 
 
 def warn_of_idle(settings: Section) -> None:
@@ -43,6 +52,11 @@ def _idle(settings: Section) -> Iterator[tuple[Iterable[str], str]]:
     for switches, names in _NEEDS.items():
         if not any(getattr(settings, switch, None) for switch in switches):
             yield names, f"without {' or '.join(map(flag, switches))}"
+    for rewards, names in _NEEDS_REWARD.items():
+        if isinstance(settings, RewardChoice) and set(rewards).isdisjoint(
+            settings.built_in_rewards
+        ):
+            yield names, f"without --reward {' or '.join(rewards)}"
     if isinstance(settings, WeightSettings) and settings.train_mode == "full":
         yield ["lora_r", "lora_alpha", "lora_dropout", "lora_targets"], "with --train-mode full"
     if isinstance(settings, ObjectiveSettings) and settings.objective.updates_per_step == 1:

@@ -15,6 +15,11 @@ class _Shared(TypedDict, total=False):
     output: StrPath | None
     tools: str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
     environment: StrPath | Callable[..., Any] | Mapping[str, str | Callable[..., Any]] | None
+    reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
+    gold_list: Literal["any", "all"] | None
+    json_schema: StrPath | None
+    database_dir: StrPath | None
+    execution_timeout: float
     vlm: bool
     max_image_size: int
     system_prompt: str | None
@@ -86,7 +91,9 @@ class GrpoKeywords(_Training, total=False):
     partial_rollouts: bool
     async_rewards: bool
     max_policy_age: int
-    reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
+    judge_url: str | None
+    judge_model: str | None
+    judge_rubric: StrPath | None
     reward_messages: bool
     reward_model: StrPath | None
     reward_model_weight: float
@@ -132,7 +139,9 @@ class EvalKeywords(_Shared, total=False):
     tool_timeout: float
     tool_workers: int
     tool_wait: float
-    reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
+    judge_url: str | None
+    judge_model: str | None
+    judge_rubric: StrPath | None
     reward_messages: bool
     reward_model: StrPath | None
     reward_model_weight: float

@@ -38,6 +38,7 @@ _NOT_SAVED = {
 MAY_BE_PATHS = {
     *("model", "adapter", "draft_model", "reward_model"),
     *("dataset", "eval_dataset", "chat_template", "reward", "tools", "environment"),
+    *("json_schema", "database_dir", "judge_rubric"),
 }
 ALIASES = {"max_prompt_length": "max_seq_len", "environment_factory": "environment"}
 

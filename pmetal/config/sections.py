@@ -19,6 +19,9 @@ from pmetal.objective.presets import (
 
 S = TypeVar("S", bound="Section")
 
+# Each of these reads its own columns of a row, and puts its own instruction in the prompt.
+TASK_REWARDS = ("exact", "json", "sql", "python_tests")
+
 
 def setting(
     default: Any, help: str, *, also: tuple[str, ...] = (), metavar: str = "", **bounds: Any
@@ -83,7 +86,8 @@ class PromptSettings(Section):
     system_prompt: str | None = setting(
         None,
         'The system prompt of rows that have none; "" for none at all. '
-        "Default: with the accuracy reward, a request for a boxed answer.",
+        "Default: with the accuracy reward, a request for a boxed answer. The instruction of "
+        "exact, json, sql or python_tests follows it.",
     )
     thinking: bool | None = setting(
         None, "Set the chat template's thinking mode. Default: off, or on with --reasoning-rewards."
@@ -293,13 +297,52 @@ class WeightSettings(Section):
     require_fused_logp: bool = setting(False, "Exit 2 unless the Metal log-prob kernel is in use.")
 
 
-class RewardSettings(Section):
+class RewardChoice(Section):
     """Rewards"""
 
     reward: list[str | Callable[..., Any]] = setting(
         [],
-        "A built-in reward, file.py:function or module:function. Repeatable. Default: accuracy.",
+        "accuracy, exact, json, sql, python_tests, judge, format, repetition, file.py:function or "
+        "module:function. Repeatable. Default: accuracy.",
         metavar="SPEC[@WEIGHT]",
+    )
+    gold_list: Literal["any", "all"] | None = setting(
+        None, "For exact: whether any one of a row's list of golds is right, or only all of them."
+    )
+    json_schema: str | None = setting(
+        None, "For json: a JSON Schema that a reply must follow.", metavar="FILE"
+    )
+    database_dir: str | None = setting(
+        None,
+        "For sql: the folder that holds ID/ID.sqlite for each db_id. Default: database/ beside "
+        "the rows.",
+        metavar="DIR",
+    )
+    execution_timeout: float = setting(
+        10.0,
+        "For sql and python_tests: how long a query or program may run.",
+        metavar="SECONDS",
+        gt=0,
+    )
+
+    @property
+    def built_in_rewards(self) -> list[str]:
+        """The names of the chosen rewards that are not functions, without their weights."""
+        specs = (spec for spec in self.reward if isinstance(spec, str) and ":" not in spec)
+        return [spec.partition("@")[0] for spec in specs]
+
+
+class RewardSettings(RewardChoice):
+    """Rewards"""
+
+    judge_url: str | None = setting(
+        None,
+        "For judge: an OpenAI-compatible endpoint. Its key is $PMETAL_JUDGE_API_KEY.",
+        metavar="URL",
+    )
+    judge_model: str | None = setting(None, "For judge: the model's name at that endpoint.")
+    judge_rubric: str | None = setting(
+        None, "For judge: what makes a reply good. Default: that it is right.", metavar="FILE"
     )
     reward_messages: bool = setting(
         False, "Give reward functions lists of messages, even where the prompts are plain text."
@@ -319,8 +362,8 @@ class RewardSettings(Section):
     )
     reward_concurrency: int | None = setting(
         None,
-        "How many calls of each reward run at once. Default: 1 for a plain function, and no limit "
-        "for an async one.",
+        "How many calls of each reward run at once. Default: 1 for a plain function, no limit "
+        "for an async one, 8 for judge, and up to 4 for sql and python_tests.",
         ge=1,
         le=1024,
     )

@@ -11,6 +11,7 @@ from pmetal.data.rows import BadRow, Row
 _USES = (
     *("prompt", "gold answer", "prompt's input", "prompt's context", "system prompt"),
     *("options", "tools", "images", "thinking", "reply"),
+    *("tests", "database", "hint"),
 )
 _LETTER = re.compile(r"[^\W\d_]")
 _MOST_LISTED = 12

@@ -56,7 +56,7 @@ def plain_name(column: Any) -> str:
 @lru_cache(maxsize=256)
 def find_columns(columns: tuple[str, ...], flags: ColumnFlags) -> Columns:
     def find(*names: str) -> tuple[Address, ...]:
-        return tuple(address for name in names if (address := _address(name, columns)))
+        return tuple(address for name in names if (address := find_address(name, columns)))
 
     gold = find(flags.gold) if flags.gold else find(*GOLD)
     if not flags.gold and find(*CHAT):  # a conversation's `label` describes it, as a topic does
@@ -104,7 +104,7 @@ def _option_columns(columns: tuple[str, ...]) -> tuple[str, ...]:
     return ()
 
 
-def _address(name: str, columns: tuple[str, ...]) -> Address | None:
+def find_address(name: str, columns: tuple[str, ...]) -> Address | None:
     if name in columns:
         return (name,)
     alike = [column for column in columns if plain_name(column) == plain_name(name)]
@@ -113,7 +113,7 @@ def _address(name: str, columns: tuple[str, ...]) -> Address | None:
     if alike:
         return (alike[0],)
     outer, dot, inner = name.rpartition(".")
-    return (*address, inner) if dot and (address := _address(outer, columns)) else None
+    return (*address, inner) if dot and (address := find_address(outer, columns)) else None
 
 
 def first_filled(row: Row, addresses: tuple[Address, ...]) -> tuple[str, Any]:
@@ -130,7 +130,7 @@ def first_filled(row: Row, addresses: tuple[Address, ...]) -> tuple[str, Any]:
 def _inside(value: Any, key: str) -> Any:
     if not isinstance(value, dict):
         return None
-    address = _address(key, tuple(value))
+    address = find_address(key, tuple(value))
     return value[address[0]] if address else None
 
 

@@ -1,15 +1,17 @@
 """Loads a dataset. Each row becomes a problem, is counted as skipped, or stops the run."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
 from pmetal.config.sections import DataSettings
+from pmetal.data.row_view import SourceRow, View
 from pmetal.data.rows import MAX_ROW_BYTES, TOO_LARGE, BadRow, ColumnFlags, Row
 from pmetal.data.shapes import Recogniser
 from pmetal.data.sources import open_source
@@ -27,6 +29,11 @@ class Dataset:
     fingerprint: str  # a hash of the rows, their images' bytes and the choice of columns
     skipped: int = 0
     split: str | None = None  # None if the source has no splits
+    read_unsliced: Callable[[], Iterator[Problem]] | None = None  # if `problems` are a slice
+
+    def whole_split(self) -> Iterator[Problem]:
+        """Also yields the problems that a slice left out. They are read only when asked for."""
+        yield from self.read_unsliced() if self.read_unsliced else self.problems
 
 
 def load_dataset(
@@ -35,6 +42,7 @@ def load_dataset(
     held_out: str | list[Row] | None = None,
     default_splits: tuple[str, ...] = ("train",),
     needs_prompt: bool = True,
+    view: View = SourceRow.problem,
 ) -> Dataset:
     """Reads `settings.dataset`, or else the test or validation split of `held_out`.
 
@@ -52,7 +60,7 @@ def load_dataset(
             bad_rows.add(origin, row)
             continue
         try:
-            problem = recogniser.problem(row, origin, locate)
+            problem = view(SourceRow(row, origin, locate, recogniser))
             digest.update(_content(problem, hash_image))
         except BadRow as fault:
             bad_rows.add(origin, fault)
@@ -68,14 +76,24 @@ def load_dataset(
     log.info("%s: %d problems. %s", source.name, len(problems), columns)
     bad_rows.report()
     no_gold = [problem.origin for problem in problems if problem.gold is None]
-    if no_gold and recogniser.uses.has("gold answer"):
+    if no_gold and recogniser.uses.has("gold answer") and view is SourceRow.problem:
         log.warning(
             "%d of %d rows have no gold answer (the cell is empty), so `accuracy` cannot grade "
             "them. The first is %s.",
             *(len(no_gold), len(problems), no_gold[0]),
         )
+
+    def read_unsliced() -> Iterator[Problem]:
+        fresh = Recogniser(recogniser.flags)
+        for origin, row, locate in open_source(settings, held_out, default_splits, True).entries:
+            if not isinstance(row, BadRow):
+                with contextlib.suppress(BadRow):
+                    yield view(SourceRow(row, origin, locate, fresh))
+
     return Dataset(
-        tuple(problems), source.name, columns, digest.hexdigest()[:16], bad_rows.count, source.split
+        *(tuple(problems), source.name, columns, digest.hexdigest()[:16], bad_rows.count),
+        split=source.split,
+        read_unsliced=read_unsliced if source.is_sliced else None,
     )
 
 

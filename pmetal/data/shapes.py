@@ -180,7 +180,9 @@ class Recogniser:
             return prompt, gold
         for name in columns:
             self.uses.add("options", name)
-        return (prompt if added in _question(prompt) and not options else _add(prompt, added)), gold
+        return (
+            prompt if added in _question(prompt) and not options else add_to_question(prompt, added)
+        ), gold
 
     def _images(self, row: Row, layout: Columns, prompt: _Prompt) -> tuple[_Prompt, list[Any]]:
         cell = unpacked(self.uses.take(row, layout.images, "images"))
@@ -257,7 +259,7 @@ def _question(prompt: _Prompt) -> str:
     return conversation.text_of(prompt[_last_question(prompt)]["content"])
 
 
-def _add(prompt: _Prompt, text: str) -> _Prompt:
+def add_to_question(prompt: _Prompt, text: str) -> _Prompt:
     """Puts `text` on a new line after the user's last words."""
     if isinstance(prompt, str):
         return f"{prompt.rstrip()}\n{text}"

@@ -35,12 +35,14 @@ class RowSource:
     name: str
     entries: Iterator[Entry]
     split: str | None = None  # the one that was read; None if the source has no splits
+    is_sliced: bool = False
 
 
 def open_source(
     settings: DataSettings,
     held_out: str | list[Row] | None = None,
     default_splits: tuple[str, ...] = ("train",),
+    ignore_slice: bool = False,
 ) -> RowSource:
     """Opens `settings.dataset`, or `held_out` in its place.
 
@@ -74,7 +76,8 @@ def open_source(
             "%s is one file, with no splits or configurations to choose from.%s",
             *(source, " The slice applies to it." if split.start or split.stop else ""),
         )
-    return RowSource(name, _with_latex_restored(split.keep(entries)), found)
+    entries = entries if ignore_slice else split.keep(entries)
+    return RowSource(name, _with_latex_restored(entries), found, bool(split.start or split.stop))
 
 
 def _open_named(

@@ -7,6 +7,7 @@ from huggingface_hub import ModelCardData
 
 from pmetal.export.names import is_on_hub
 from pmetal.models.chat import ASK_FOR_THINKING
+from pmetal.models.instructions import task_instruction
 from pmetal.models.record import TrainingRecord
 
 _LIBRARIES = {"peft": "peft", "mlx": "mlx", "hf": "transformers"}
@@ -59,8 +60,13 @@ def _prompting(record: TrainingRecord) -> list[str]:
             "It was trained with the chat template in this folder, and with "
             f"`enable_thinking={record.thinking}`."
         ]
+        task = task_instruction(record.instruction, record.system_prompt)
         system = record.instruction if record.system_prompt is None else record.system_prompt
-        requests = [system, ASK_FOR_THINKING if record.reasoning_rewards else None]
+        requests = [
+            system,
+            None if task in system else task,
+            ASK_FOR_THINKING if record.reasoning_rewards else None,
+        ]
     if any(requests):
         lines += ["Prompts with no system message of their own were given this instruction:"]
         lines += [_block("\n\n".join(filter(None, requests)))]

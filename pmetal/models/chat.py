@@ -50,7 +50,7 @@ class Chat:
         saved_template: str | dict[str, str] | None = None,
         today: date | None = None,
     ) -> None:
-        """`instruction` is the system prompt where neither the row nor the settings give one.
+        """`instruction` is what the rewards ask of a reply. `add_instructions` places it.
 
         `saved_template` is the text of the template that an adapter was trained with. `today` is
         the date that the template sees, which stays the same for a run and its resumes.
@@ -108,7 +108,8 @@ class Chat:
 
     def instruct(self, messages: list[Message], has_gold: bool = True) -> list[Message]:
         """Adds the run's system prompt and instructions. Training and serving both call this."""
-        return add_instructions(messages, self.settings, self.instruction if has_gold else "")
+        is_idle = self.instruction == ASK_FOR_BOX and not has_gold
+        return add_instructions(messages, self.settings, "" if is_idle else self.instruction)
 
     def conversation(self, problem: Problem) -> list[Message]:
         """The row's messages, trimmed unless prompts are raw, with the run's instructions."""

@@ -42,21 +42,32 @@ def add_instructions(
 ) -> list[Message]:
     """Adds the system prompt, unless there is one, and the request for a thinking block.
 
-    The system prompt is --system-prompt, or else `instruction`. Raw prompts get only the former.
+    A request for a box gives way to any other system prompt. Any other `instruction` is a task's,
+    such as its labels, and follows the system prompt. Raw prompts get only --system-prompt.
     """
     is_raw = settings.chat_template == "none"
     system, messages = settings.system_prompt, list(messages)
     has_system = messages[0]["role"] == "system"
-    if system is None and not is_raw and not has_system:
-        conflicts = instruction == ASK_FOR_BOX and asks_for_own_form(messages)
-        system = None if conflicts else instruction or None
-    request = ASK_FOR_THINKING if settings.reasoning_rewards and not is_raw else ""
+    asks_for_box = instruction == ASK_FOR_BOX and system is None and not is_raw and not has_system
+    if asks_for_box and not asks_for_own_form(messages):
+        system = instruction
+    own = (messages[0]["content"] if has_system else system) or ""
+    task = task_instruction(instruction, system)
+    # A client may have copied the instruction from the model card.
+    is_said = any(task in part.get("text", "") for part in as_parts(own))
+    requests = ["" if is_said else task, ASK_FOR_THINKING if settings.reasoning_rewards else ""]
+    request = "" if is_raw else "\n\n".join(filter(None, requests))
     if not has_system and (system or (request and system is None)):
         messages.insert(0, {"role": "system", "content": system or ""})
     if request:  # with --system-prompt "", the request follows the first question
         at = next((n for n, m in enumerate(messages) if m["role"] in ("system", "user")), 0)
         messages[at] = messages[at] | {"content": joined(messages[at]["content"], request)}
     return messages
+
+
+def task_instruction(instruction: str, system_prompt: str | None) -> str:
+    """The part of a run's instruction that every prompt gets. `--system-prompt ""` drops it."""
+    return "" if instruction == ASK_FOR_BOX or system_prompt == "" else instruction
 
 
 def asks_for_own_form(messages: list[Message]) -> bool:

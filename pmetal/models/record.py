@@ -8,7 +8,7 @@ import hashlib
 import json
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jinja2
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -36,7 +36,7 @@ class TrainingRecord(BaseModel):
     quantise: bool = False  # the base was quantised to 4 bits as it loaded
     # The prompt.
     system_prompt: str | None = None
-    instruction: str = ""  # the system prompt where neither the row nor `system_prompt` gave one
+    instruction: str = ""  # what the rewards asked of a reply: a box, or a task's labels or form
     thinking: bool = False
     reasoning_rewards: bool = False
     is_raw: bool = False  # --chat-template none
@@ -49,9 +49,11 @@ class TrainingRecord(BaseModel):
     # The task.
     prompt_column: str | None = None
     response_column: str | None = None
+    gold_list: Literal["any", "all"] | None = None
+    json_schema: dict[str, Any] | None = None  # the schema itself, since a path is never followed
     task_seeds: str = "0:1000"
     problem_hashes: str | None = None  # of the prompts that were trained on, in base64
-    task_flags: list[str] = []  # the --reward, --reward-model and --task-url flags, as typed
+    task_flags: list[str] = []  # --reward, and the flags that name what it runs or calls, as typed
     tool_flags: list[str] = []  # the --tools and --environment flags
     tools: list[dict[str, Any]] = []  # their schemas, if every prompt offered the same
     details: dict[str, str | int | float | bool] = {}  # other settings, for the model card
@@ -61,7 +63,10 @@ _DETAILS = (
     *("dataset", "algorithm", "train_mode", "lora_r", "lora_alpha", "learning_rate", "beta"),
     *("prompts_per_step", "num_generations", "temperature", "epochs", "max_steps", "seed"),
 )
-_TASK_FLAGS = ("reward_model", "reward_model_template", "task_url", "task_env")
+_TASK_FLAGS = (
+    *("reward_model", "reward_model_template", "task_url", "task_env"),
+    *("database_dir", "judge_url", "judge_model", "judge_rubric"),
+)
 
 
 def record_of(settings: dict[str, Any], **resolved: Any) -> TrainingRecord:
@@ -76,6 +81,7 @@ def record_of(settings: dict[str, Any], **resolved: Any) -> TrainingRecord:
     derived = {
         "tool_flags": [word for pair in tool_flags for word in pair],
         "tools": [],
+        "json_schema": None,  # the setting is a path, so the caller passes the content
         "is_whole_model": settings["train_mode"] == "full",
         "quantise": settings["train_mode"] == "qlora",
         "thinking": bool(settings.get("thinking") or settings.get("reasoning_rewards")),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pmetal.config.sections import RewardSettings
+from pmetal.config.sections import TASK_REWARDS, RewardSettings
 from pmetal.errors import InputError
 from pmetal.rewards import rules
 from pmetal.rewards.default_accuracy import DefaultAccuracy
@@ -15,6 +15,7 @@ from pmetal.rewards.function import UserFunction
 from pmetal.rewards.math.accuracy import Accuracy
 from pmetal.rewards.model.reward_model import RewardModel
 from pmetal.rewards.reward import Reward, Weighted
+from pmetal.rewards.tasks.catalogue import task_reward
 
 # These weights are fractions of the weight of `accuracy`. The format, repetition and length terms
 # add up to less than it, so that a right answer always scores higher than a wrong one.
@@ -43,6 +44,16 @@ def choose_rewards(
         "format": rules.Rule(rules.form),
         "repetition": rules.Rule(rules.repetition),
     }
+    posed = task_reward(settings)
+    if posed and task:
+        raise InputError(f"--reward {posed[0]} needs a --dataset's rows. Drop it, or --task-url.")
+    if posed:
+        built_in[posed[0]] = posed[1]
+        built_in["format"] = rules.Rule(functools.partial(rules.form, needs_mark=False))
+    if "judge" in settings.built_in_rewards:
+        from pmetal.rewards.judge import Judge  # whose HTTP client is slow to import
+
+        built_in["judge"] = Judge(settings)
     if task:
         built_in["task"] = rules.TaskReward()
     chosen = {term.name: term for term in environment}
@@ -50,6 +61,7 @@ def choose_rewards(
     def add(name: str, reward: Reward, weight: float = 1.0) -> None:
         chosen.setdefault(name, Weighted(name, reward, weight))
 
+    offered = list(dict.fromkeys([*built_in, *TASK_REWARDS, "judge"]))
     seen: list[Any] = []
     for spec in settings.reward:
         source, weight = _split_weight(spec) if isinstance(spec, str) else (spec, 1.0)
@@ -59,7 +71,7 @@ def choose_rewards(
         if isinstance(source, str) and source in built_in:
             add(source, built_in[source], weight)
         else:
-            name = _distinct(_name(source, list(built_in)), [*chosen, *_RESERVED])
+            name = _distinct(_name(source, offered), [*chosen, *built_in, *_RESERVED])
             as_messages = settings.reward_messages or task
             timeout, concurrency = settings.reward_timeout, settings.reward_concurrency
             add(name, UserFunction(name, source, timeout, as_messages, concurrency), weight)
@@ -82,7 +94,14 @@ def choose_rewards(
             f"with --response-column, or give --reward or --reward-model.{format_only}"
         )
 
-    main = abs(chosen["accuracy"].weight) if "accuracy" in chosen else 1.0
+    main = next(
+        (
+            abs(chosen[n].weight)
+            for n in ("accuracy", *built_in.keys() & TASK_REWARDS)
+            if n in chosen
+        ),
+        1.0,
+    )
     if reasoning:
         add("format", built_in["format"], _FORMAT_SHARE * main)
         add("repetition", built_in["repetition"], _FORMAT_SHARE * main)

@@ -1,10 +1,16 @@
 """The interface that every reward implements."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from pmetal.records import Group, Problem
+from pmetal.records import Completion, Group, Message, Problem
+
+if TYPE_CHECKING:  # every reward's worker imports this module, and none of them reads rows
+    from pmetal.data.row_view import SourceRow
+
+# Finds a completion's calls of these tools, each as {"name": ..., "arguments": {...}}.
+CallReader = Callable[[Completion, Group, Sequence[Message]], list[Message]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,15 +35,34 @@ class Verdict:
     metrics: Sequence[tuple[str, float]] = ()  # averaged by name over the group
 
 
+class Ungradable(str):
+    """Why a row is skipped even without --skip-bad-rows: it is sound, but wrong replies pass it."""
+
+
 class Reward(Protocol):
     """Scores the completions of a group.
 
-    Its methods run on the scorer's event loop, so work that may be slow or may hang belongs in a
-    `Worker` process.
+    `score` and `check` run on the scorer's event loop, so work that may be slow or may hang
+    belongs in a `Worker` process.
     """
 
     async def score(self, group: Group, progress: Progress) -> Sequence[Verdict]:
         """Returns one verdict for each completion."""
+
+    def view(self, row: "SourceRow") -> Problem:
+        """Makes a problem of a row. Raises BadRow if it lacks what this reward needs."""
+        return row.problem()
+
+    def instruction(self, problems: Iterable[Problem], trained: str | None) -> str | None:
+        """What the system prompt has to say for this reward, or None if that does not matter.
+
+        `trained` is the instruction that the model was trained under, if pmetal trained it.
+        """
+        return None
+
+    def read_calls_with(self, reader: CallReader) -> None:
+        """Is given the parser for the model's own way of writing tool calls."""
+        return
 
     async def check(self, problems: Sequence[Problem]) -> Mapping[int, str]:
         """Returns the indices of the rows that cannot be scored, each with the reason.

@@ -26,17 +26,18 @@ class Rule(Reward):
         return [Verdict(self.judge(completion, group.prompt)) for completion in group.completions]
 
 
-def form(completion: Completion, prompt: Prompt) -> float:
+def form(completion: Completion, prompt: Prompt, needs_mark: bool = True) -> float:
     """The `format` reward, which is 1 for one thinking block followed by a marked answer.
 
     A quarter each is given for a non-empty block, for closing it, for its being the only block
-    with nothing before it, and for the marked answer.
+    with nothing before it, and for the marked answer. Without `needs_mark`, any reply will do.
     """
     parts = split_thinking(completion.text, prompt.opens_thinking)
     thinks = parts.opened > 0 and bool(parts.thought.strip())
     closes = thinks and parts.reply is not None
     once = closes and parts.opened == parts.closed == 1 and not parts.before.strip()
-    answers = bool(final_marks(parts.reply or "", completion.truncated))
+    reply = parts.reply or ""
+    answers = bool(final_marks(reply, completion.truncated) if needs_mark else reply.strip())
     return (thinks + closes + once + answers) / 4
 
 

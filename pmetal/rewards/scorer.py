@@ -15,7 +15,7 @@ from pmetal.masking import mask_secrets
 from pmetal.records import Group, Problem, Score, ScoredGroup
 from pmetal.rewards.function import UserFunction
 from pmetal.rewards.math.accuracy import Accuracy
-from pmetal.rewards.reward import Progress, Verdict, Weighted
+from pmetal.rewards.reward import Progress, Ungradable, Verdict, Weighted
 from pmetal.threads import LoopThread
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,14 @@ class Scorer:
         faults: dict[int, str] = {}
         for weighted in self.rewards:
             faults |= self._loop.start(weighted.reward.check(problems)).result()
-        if faults:
+        skipped = sorted(faults)
+        if ungradable := [at for at in skipped if isinstance(faults[at], Ungradable)]:
+            logger.warning(
+                "Skipping %d of %d rows, since %s. The first is %s.",
+                *(len(ungradable), len(problems), faults[ungradable[0]]),
+                problems[ungradable[0]].origin,
+            )
+        if faults := {at: why for at, why in faults.items() if not isinstance(why, Ungradable)}:
             first = min(faults)
             fault = f"{problems[first].origin or f'Row {first + 1}'}: {faults[first]}"
             if not skip_bad_rows:
@@ -84,7 +91,7 @@ class Scorer:
                     f"--skip-bad-rows to leave out such rows ({len(faults)} of {len(problems)})."
                 )
             logger.warning("Skipping %d rows that cannot be graded. First: %s.", len(faults), fault)
-        return sorted(faults)
+        return skipped
 
     def vote(self, extracted: Sequence[str | None]) -> int | None:
         """Returns the index of the majority answer. In a tie, the earliest answer wins."""

@@ -1,0 +1,35 @@
+"""Gives the rewards the server's parser of tool calls, which they cannot import themselves."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pmetal.records import Completion, Group, Message
+from pmetal.rewards.scorer import Scorer
+from pmetal.rewards.thinking import split_thinking
+
+if TYPE_CHECKING:
+    from pmetal.models.chat import Chat
+
+
+def read_calls_as(chat: "Chat | None", scorer: Scorer) -> None:
+    """Lets the rewards read tool calls as this model writes them, or with none, as most do."""
+
+    @functools.cache
+    def make_parser() -> Callable[..., Any]:
+        from pmetal.server.tool_calls import ToolCallParser  # which imports mlx-lm, slowly
+        from pmetal.server.tool_formats import detect_format
+
+        if chat is None:
+            return ToolCallParser
+        return functools.partial(ToolCallParser, format=detect_format(chat))
+
+    def read(completion: Completion, group: Group, tools: Sequence[Message]) -> list[Message]:
+        # A completion's text has lost its special tokens, with which some models mark a call.
+        text = chat.decode(completion.turns[-1].ids) if chat else completion.text
+        reply = split_thinking(text, group.prompt.opens_thinking).reply or ""
+        _, calls = make_parser()(tools).split(reply, completion.truncated)
+        return [{"name": call.name, "arguments": call.arguments} for call in calls]
+
+    for weighted in scorer.rewards:
+        weighted.reward.read_calls_with(read)

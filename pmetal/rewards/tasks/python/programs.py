@@ -1,0 +1,104 @@
+"""What each confined process does: runs a script, offers the reply's functions, or tests them."""
+
+import builtins
+import contextlib
+import importlib
+import os
+import sys
+import threading
+import types
+import unittest
+from typing import Any
+
+from pmetal.rewards.tasks.python.remote import OPERATIONS, Peer
+
+PASSED = 42  # the exit status of tests that ran to their end; `sys.exit()` gives another
+
+
+def run_script(job: dict[str, Any], pipes: tuple[int, ...]) -> int:
+    """Runs a program that reads stdin and writes stdout."""
+    try:
+        exec(job["code"], _module("__main__"))
+        for thread in threading.enumerate():
+            if not thread.daemon and thread is not threading.current_thread():
+                thread.join()
+    except SystemExit as ending:
+        return int(bool(ending.code))
+    return 0
+
+
+def offer_reply(job: dict[str, Any], pipes: tuple[int, ...]) -> int:
+    """Runs the first reading of the reply that compiles, and then does as the tests ask."""
+    names = _module("solution")  # so that what stands under `if __name__ == "__main__"` is skipped
+    exec(job["preamble"], names)
+    *readings, code = job["readings"]
+    for reading in readings:
+        with contextlib.suppress(SyntaxError):
+            code = compile(reading, "<reply>", "exec", dont_inherit=True)
+            break
+    exec(code, names)
+    Peer(pipes[0], pipes[1], OPERATIONS | {"lookup": names.__getitem__}).serve()
+    return 0
+
+
+def run_tests(job: dict[str, Any], pipes: tuple[int, ...]) -> int:
+    # The reply may call a function that a test passes to it, and may not look inside one.
+    reply = Peer(pipes[0], pipes[1], {"call": OPERATIONS["call"]})
+    names = _module("tests")
+    names["__builtins__"] = _TestNames(reply)
+    exec(job["preamble"], names)
+    exec(job["imports"], names)
+    names |= {name: reply.ask("lookup", name) for name in job["tested"]}
+    sys.modules["solution"] = _ReplyModule(reply)
+    before = dict(names)
+    for test in job["tests"]:
+        exec(test, names)
+    # Tests that are only defined, as pytest's and unittest's are, would otherwise pass unrun.
+    for name, value in list(names.items()):
+        if value is before.get(name):
+            continue
+        if isinstance(value, types.FunctionType):
+            if name.startswith("test") and not value.__code__.co_argcount:
+                value()
+        elif isinstance(value, type) and issubclass(value, unittest.TestCase):
+            result = unittest.defaultTestLoader.loadTestsFromTestCase(value).run(
+                unittest.TestResult()
+            )
+            if not result.wasSuccessful():
+                raise AssertionError(f"{name} failed")
+    if not reply.calls:
+        raise AssertionError("the tests never call the reply's code")
+    return PASSED
+
+
+class _TestNames(dict[str, Any]):
+    """Finds a name that the tests do not define: among Python's own first, and then the reply's."""
+
+    def __init__(self, reply: Peer) -> None:
+        super().__init__(vars(builtins))
+        self._reply = reply
+
+    def __missing__(self, name: str) -> Any:
+        if name in sys.stdlib_module_names:  # which a test may expect the reply to import
+            return importlib.import_module(name)
+        return self._reply.ask("lookup", name)
+
+
+class _ReplyModule(types.ModuleType):
+    """Serves tests that begin with `from solution import f`."""
+
+    def __init__(self, reply: Peer) -> None:
+        super().__init__("solution")
+        self._reply = reply
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self._reply.ask("lookup", name)
+
+
+def _module(name: str) -> dict[str, Any]:
+    module = sys.modules[name] = types.ModuleType(name)
+    sys.argv = [f"{name}.py"]
+    os.environ["HOME"] = os.environ["TMPDIR"] = os.getcwd()  # noqa: PTH109
+    return vars(module)
