@@ -51,9 +51,6 @@ class SourceRow:
         prompt = flags.prompt
         if not prompt and not column and self.find(*PROMPT)[0] == self.find(*_ONLY_BESIDE_GOLD)[0]:
             prompt = self.find(*_ONLY_BESIDE_GOLD)[0] or None
-        if not column and not flags.gold and (other := self.find(*GOLD)[0]) not in ("", prompt):
-            # That column is some other task's gold, which this reward would misread.
-            return replace(self._problem(ColumnFlags(prompt, other)), gold=None, reply=None), None
         return self._problem(ColumnFlags(prompt, flags.gold or column or None)), cell
 
     def _problem(self, flags: ColumnFlags) -> Problem:

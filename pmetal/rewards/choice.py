@@ -17,7 +17,7 @@ from pmetal.rewards.model.reward_model import RewardModel
 from pmetal.rewards.reward import Reward, Weighted
 from pmetal.rewards.tasks.catalogue import task_reward
 
-# These weights are fractions of the weight of `accuracy`. The format, repetition and length terms
+# These weights are fractions of the weight of `accuracy`, or of the reward that poses the task. They
 # add up to less than it, so that a right answer always scores higher than a wrong one.
 _FORMAT_SHARE = 0.2
 _LENGTH_SHARE = 0.5
@@ -94,14 +94,8 @@ def choose_rewards(
             f"with --response-column, or give --reward or --reward-model.{format_only}"
         )
 
-    main = next(
-        (
-            abs(chosen[n].weight)
-            for n in ("accuracy", *built_in.keys() & TASK_REWARDS)
-            if n in chosen
-        ),
-        1.0,
-    )
+    graded = chosen.get(posed[0] if posed else "accuracy")
+    main = abs(graded.weight) if graded else 1.0
     if reasoning:
         add("format", built_in["format"], _FORMAT_SHARE * main)
         add("repetition", built_in["repetition"], _FORMAT_SHARE * main)

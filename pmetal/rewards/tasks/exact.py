@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from pmetal.data.cells import cell_text
-from pmetal.data.columns import GOLD, plain_name, unpacked
+from pmetal.data.columns import CHAT, GOLD, plain_name, unpacked
 from pmetal.data.row_view import SourceRow
 from pmetal.data.rows import BadRow
 from pmetal.errors import InputError
@@ -23,7 +23,7 @@ _LABEL_COLUMNS = (
     *("label_text", "label", "labels", "category", "categories", "intent", "intents"),
     *("class", "sentiment", "topic", "tags"),
 )
-_GOLD_COLUMNS = (*(name for name in GOLD if name != "label"), "answers", *_LABEL_COLUMNS)
+_ANSWER_COLUMNS = (*(name for name in GOLD if name != "label"), "answers")
 _QUOTES = "\"'`‘’“”„«»「」"
 _NO_LABEL = "none"
 _MOST_LABELS = 256
@@ -43,7 +43,9 @@ class Exact(Reward):
         self._listed: set[str] = set()  # the labels in the instruction, normalised
 
     def view(self, row: SourceRow) -> Problem:
-        problem, cell = row.with_gold(*_GOLD_COLUMNS)
+        # A conversation's `label` or `category` describes it, and its last turn is the answer.
+        labels = () if row.find(*CHAT)[0] else _LABEL_COLUMNS
+        problem, cell = row.with_gold(*_ANSWER_COLUMNS, *labels)
         golds = _listed_golds(cell) if not problem.continuation else None
         if golds is None:
             golds = [problem.gold] if problem.gold else []
@@ -139,10 +141,8 @@ def _labels(problems: Sequence[Problem]) -> list[str]:
     if not 1 < len(labels) <= _MOST_LABELS or max(map(len, labels)) > _LONGEST_LABEL:
         return []
     columns = {plain_name(column) for problem in problems[:100] for column in problem.columns}
-    is_named = all(
-        plain_name(name) not in columns for name in _GOLD_COLUMNS[: -len(_LABEL_COLUMNS)]
-    )
-    is_named &= any(plain_name(name) in columns for name in _LABEL_COLUMNS)
+    is_named = columns.isdisjoint(map(plain_name, (*_ANSWER_COLUMNS, *CHAT)))
+    is_named &= not columns.isdisjoint(map(plain_name, _LABEL_COLUMNS))
     is_few = len(labels) <= 10
     are_words = all(re.search(r"[^\W\d]", label) for label in labels)
     recur = len(golds) >= (2 if is_few else 4) * len(labels) and (is_few or are_words)

@@ -36,7 +36,7 @@ def unordered_f1(reply: Sequence[Any], gold: Sequence[Any]) -> float:
         if i not in matched and j not in matched.values():
             matched[i] = j
     shared = sum(len(ours[i] & theirs[j]) for i, j in matched.items())
-    return 2 * shared / sum(map(len, ours + theirs))
+    return 2 * shared / sum(map(len, ours + theirs)) if ours or theirs else 1.0
 
 
 def _leaves(root: Any) -> Iterator[Leaf]:

@@ -28,6 +28,7 @@ _ASK_FOR_JSON = "Reply with only JSON"
 _ASK_BY_SCHEMA = f"{_ASK_FOR_JSON} that follows this schema: "
 _ASK_BY_SHAPE = f"{_ASK_FOR_JSON} of this form: "
 _KEY = re.compile(r'"(?:[^"\\]|\\.)*": ')
+_CALL_KEYS = {"id", "index", "type", "function", "name", "arguments", "parameters"}
 _MOST_KEYS = 64  # more are data, such as names, and listing them would give answers away
 _BATCH = 500  # golds that are validated in one call
 
@@ -56,12 +57,12 @@ class JsonMatch(Reward):
                 raise BadRow(f"{row.missing('gold object', 'answer')}, and no --json-schema")
             return problem
         value = _gold_value(cell)
-        if not value or not (problem.tools or _are_calls(value)):
+        if not _are_calls(value, bool(problem.tools)):
             gold = json.dumps(value, ensure_ascii=False)
             return replace(problem, gold=gold, reply=gold, reference=GoldValue(value))
         calls = read_calls(value)
         functions = [call["function"] for call in calls]
-        if problem.tools and not problem.continuation:  # to be taught as the template writes calls
+        if calls and problem.tools and not problem.continuation:  # the template writes them
             turn = {"role": "assistant", "content": "", "tool_calls": calls}
             problem = replace(problem, reply=None, continuation=(turn,))
         gold = json.dumps(functions, ensure_ascii=False)
@@ -70,7 +71,7 @@ class JsonMatch(Reward):
     def instruction(self, problems: Iterable[Problem], trained: str | None) -> str:
         if self._schema:
             return _ASK_BY_SCHEMA + json.dumps(self._schema, ensure_ascii=False)
-        golds = [problem.reference.value for problem in problems if not problem.tools]
+        golds = [p.reference.value for p in problems if not p.reference.is_calls]
         if not golds:
             return ""  # the chat template lists the tools, and says how to call one
         keys = set(_KEY.findall(shape := _shape(golds)))
@@ -127,17 +128,14 @@ class JsonMatch(Reward):
     def _given(self, completion: Completion, group: Group, gold: GoldValue | None) -> GoldValue:
         if (reply := reply_of(completion, group)) is None:
             raise ValueError("the thinking block is not closed")
-        tools = group.problem.tools
-        if gold and (gold.is_calls or tools):
-            tools = tools or tuple({"type": "function", "function": f} for f in gold.value)
-            if calls := self._read_calls(completion, group, tools):
-                return GoldValue(calls, is_calls=True)
-            if not gold.value:  # the right reply is one that calls no tool
-                return GoldValue(gold.value if reply.strip() and not completion.truncated else None)
-        value = _one_value(reply)
-        if gold and gold.is_calls:
-            return GoldValue([call["function"] for call in read_calls(value)], is_calls=True)
-        return GoldValue(value)
+        if not (gold and gold.is_calls):
+            return GoldValue(_one_value(reply))
+        tools = group.problem.tools or [{"type": "function", "function": f} for f in gold.value]
+        calls = self._read_calls(completion, group, tools)
+        declines = not gold.value and reply.strip() and not completion.truncated
+        if not calls and not declines:
+            calls = [call["function"] for call in read_calls(_one_value(reply))]
+        return GoldValue(calls, is_calls=True)
 
 
 def _one_value(text: str) -> Any:
@@ -164,10 +162,13 @@ def _gold_value(cell: Any) -> Any:
     return value
 
 
-def _are_calls(value: Any) -> bool:
-    """Whether a gold is a list of calls, as a run's log has it, where the tools are left out."""
-    keys = {"name", "arguments"}
-    return isinstance(value, list) and all(isinstance(x, dict) and x.keys() == keys for x in value)
+def _are_calls(value: Any, has_tools: bool) -> bool:
+    """A run's log leaves a row's tools out, and has its gold as a list of names and arguments."""
+    if has_tools:
+        listed = value if isinstance(value, list) else [value]
+        return all(isinstance(x, dict) and x and x.keys() <= _CALL_KEYS for x in listed)
+    items = value if isinstance(value, list) and value else [None]
+    return all(isinstance(x, dict) and x.keys() == {"name", "arguments"} for x in items)
 
 
 def _as_written(given: GoldValue) -> Any:

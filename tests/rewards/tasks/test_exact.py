@@ -87,3 +87,8 @@ def test_the_format_reward_asks_for_no_box_beside_a_label():
     row = {"label": "a", "completion": "<think>hm</think>a"}
     [score] = scored("exact", [row], reasoning_rewards=True)
     assert score.terms == {"exact": 1, "format": 1, "repetition": 0}
+
+
+def test_a_conversations_gold_is_its_last_turn_and_not_its_category():
+    turns = [{"role": "user", "content": "Spam?"}, {"role": "assistant", "content": "yes"}]
+    assert_rewards("exact", {"messages": turns, "category": "mail"}, {"yes": 1, "mail": 0})

@@ -114,3 +114,8 @@ def test_a_prefill_is_part_of_the_object():
     assert (
         scored("json", [{"prompt": prompt, "answer": {"a": 1}, "completion": " 1}"}])[0].total == 1
     )
+
+
+def test_a_row_may_want_no_call():
+    row = {"query": "Hello.", "tools": TOOLS, "answers": "[]"}
+    assert_rewards("json", row, {"Hello!": 1, "": 0, tagged(call(1, 2)): 0})

@@ -1,0 +1,54 @@
+"""Held-out reward before and after reinforcement learning, for configs in examples/.
+
+NAME-warm.toml, if there is one, is run first with `pmetal train`, and "before" is measured
+after it. Flags after `--` go to `pmetal grpo`. A run that was stopped goes on where it was.
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+
+ROOT = Path(__file__).parents[1]
+RECIPES = ("classification", "extraction", "sql", "python")
+
+
+def run(command: str, config: Path, folder: Path, *flags) -> dict:
+    """Returns the run's summary. One that has finished is not run again."""
+    summary = folder / "summary.json"
+    if not (summary.is_file() and json.loads(summary.read_text())["ok"]):
+        arguments = [command, "--config", config, "-o", folder, "--resume", *flags]
+        python = [sys.executable, "-m", "pmetal"]
+        subprocess.run([*python, *arguments], cwd=ROOT, check=True, stdout=sys.stderr)
+    return json.loads(summary.read_text())
+
+
+def run_recipe(name: str, seed: int, output: Path, flags: tuple[str, ...]) -> dict:
+    examples, folder = ROOT / "examples", output / f"{name}-seed-{seed}"
+    warm_start, flags = None, ("--seed", str(seed), *flags)
+    if (config := examples / f"{name}-warm.toml").is_file():
+        warm_start = run("train", config, folder / "warm-start", *flags[:2])
+        flags += ("--adapter", str(folder / "warm-start"))
+    summary = run("grpo", examples / f"{name}.toml", folder / "grpo", *flags)
+    result = {"recipe": name, "seed": seed, "warm_start": warm_start, "grpo": summary}
+    (folder / "result.json").write_text(json.dumps(result, indent=2) + "\n")
+    return summary
+
+
+@click.command(help=__doc__)
+@click.option("--recipe", "names", multiple=True, default=RECIPES, show_default=True)
+@click.option("--seed", "seeds", multiple=True, default=[42], show_default=True)
+@click.option("--output", default="output/recipes", show_default=True, type=click.Path(path_type=Path))
+@click.argument("flags", nargs=-1)
+def main(names, seeds, output, flags):
+    print("| Recipe | Seed | Before | After | p | Seconds |\n|---|--:|--:|--:|--:|--:|")
+    for name in names:
+        for seed in seeds:
+            summary = run_recipe(name, seed, output.absolute(), flags)
+            ROW
+
+
+if __name__ == "__main__":
+    main()
