@@ -40,14 +40,22 @@ def run_recipe(name: str, seed: int, output: Path, flags: tuple[str, ...]) -> di
 @click.command(help=__doc__)
 @click.option("--recipe", "names", multiple=True, default=RECIPES, show_default=True)
 @click.option("--seed", "seeds", multiple=True, default=[42], show_default=True)
-@click.option("--output", default="output/recipes", show_default=True, type=click.Path(path_type=Path))
+@click.option(
+    "--output", default="output/recipes", show_default=True, type=click.Path(path_type=Path)
+)
 @click.argument("flags", nargs=-1)
 def main(names, seeds, output, flags):
     print("| Recipe | Seed | Before | After | p | Seconds |\n|---|--:|--:|--:|--:|--:|")
     for name in names:
         for seed in seeds:
             summary = run_recipe(name, seed, output.absolute(), flags)
-            ROW
+            held_out, compared = summary["held_out"], summary["held_out_comparison"]
+            sides = (
+                "{:.2f} [{:.2f}, {:.2f}]".format(held_out[side], *compared[f"interval_{side}"])
+                for side in ("before", "after")
+            )
+            cells = [name, seed, *sides, f"{compared['p_value']:.2g}", f"{summary['wall_s']:.0f}"]
+            print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 if __name__ == "__main__":

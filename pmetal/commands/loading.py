@@ -1,5 +1,6 @@
 """Finds a command's model, and loads it. Every command that runs a model does so here."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,8 @@ from pmetal.ops import registry
 
 if TYPE_CHECKING:
     from pmetal.models.vision.processors import Processor
+
+logger = logging.getLogger(__name__)
 
 # Takes the instruction that the model was trained under, or None, and returns the one to use.
 Instruct = Callable[[str | None], str]
@@ -62,6 +65,7 @@ class ModelFiles:
             "instruction": instruction(record.instruction if record else None)
         }
         if record:
+            _warn_if_changed(record.instruction, options["instruction"], prompt)
             options |= {"saved_template": record.template, "today": record.date}
 
         processor = None
@@ -92,6 +96,16 @@ class ModelFiles:
 
     def _with_weights(self) -> Path:
         return hub.locate(self.settings.model, trust_remote_code=self.settings.trust_remote_code)
+
+
+def _warn_if_changed(trained: str, instruction: str, prompt: PromptSettings) -> None:
+    if trained != instruction and prompt.system_prompt != "" and prompt.chat_template != "none":
+        logger.warning(
+            "The model was trained under %s, and its prompts now say %.100r. For one prompt "
+            "throughout, give every command the same --reward, `pmetal train` included.",
+            f"the instruction {trained!r:.100}" if trained else "no instruction",
+            instruction,
+        )
 
 
 def load_model(files: ModelFiles, plan: MemoryPlan, adapter: Adapter | None) -> Policy:

@@ -1,7 +1,5 @@
 """The rewards of `pmetal grpo` and `pmetal eval`, and the instruction that goes with them."""
 
-import logging
-
 from pmetal.commands.loading import Instruct
 from pmetal.config.commands import EvalSettings, GrpoSettings
 from pmetal.config.sections import RewardSettings
@@ -12,8 +10,6 @@ from pmetal.rewards.choice import choose_rewards
 from pmetal.rewards.scorer import Scorer
 from pmetal.rollout.tools.rewards import environment_rewards, in_workers
 from pmetal.rollout.tools.toolbox import Toolbox
-
-logger = logging.getLogger(__name__)
 
 
 def make_scorer(
@@ -36,17 +32,8 @@ def instruction_for_rewards(scorer: Scorer, dataset: Dataset) -> Instruct:
 
     def choose(trained: str | None) -> str:
         asked = (r.reward.instruction(dataset.whole_split(), trained) for r in scorer.rewards)
-        if (instruction := next((text for text in asked if text is not None), None)) is None:
-            wants_box = measure_of(scorer) == "accuracy"
-            instruction = box_or_as_trained(wants_box, trained)
-        if trained not in (None, instruction):
-            logger.warning(
-                "The model was trained under %s, and its prompts now say %.100r. For one prompt "
-                "throughout, give every command the same --reward, `pmetal train` included.",
-                f"the instruction {trained!r:.100}" if trained else "no instruction",
-                instruction,
-            )
-        return instruction
+        usual = box_or_as_trained(measure_of(scorer) == "accuracy", trained)
+        return next((text for text in asked if text is not None), usual)
 
     return choose
 

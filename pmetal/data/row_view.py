@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pmetal.data.columns import GOLD, PROMPT, find_address, first_filled, is_empty, plain_name
+from pmetal.data.columns import PROMPT, find_address, first_filled, is_empty, plain_name
 from pmetal.data.conversation import Locate
 from pmetal.data.rows import BadRow, ColumnFlags, Row
 from pmetal.data.shapes import Recogniser

@@ -17,7 +17,7 @@ from pmetal.rewards.model.reward_model import RewardModel
 from pmetal.rewards.reward import Reward, Weighted
 from pmetal.rewards.tasks.catalogue import task_reward
 
-# These weights are fractions of the weight of `accuracy`, or of the reward that poses the task. They
+# These weights are fractions of the weight of `accuracy`, or of the task reward. Together they
 # add up to less than it, so that a right answer always scores higher than a wrong one.
 _FORMAT_SHARE = 0.2
 _LENGTH_SHARE = 0.5

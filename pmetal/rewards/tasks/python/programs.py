@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import functools
 import importlib
 import os
 import sys
@@ -11,6 +12,7 @@ import unittest
 from typing import Any
 
 from pmetal.rewards.tasks.python.remote import OPERATIONS, Peer
+from pmetal.rewards.tasks.python.values import is_plain_class
 
 PASSED = 42  # the exit status of tests that ran to their end; `sys.exit()` gives another
 
@@ -37,7 +39,12 @@ def offer_reply(job: dict[str, Any], pipes: tuple[int, ...]) -> int:
             code = compile(reading, "<reply>", "exec", dont_inherit=True)
             break
     exec(code, names)
-    Peer(pipes[0], pipes[1], OPERATIONS | {"lookup": names.__getitem__}).serve()
+
+    def lookup(name: str) -> Any:
+        value = names[name]  # with `f = int`, the call still has to be made here to be counted
+        return functools.partial(value) if is_plain_class(value) else value
+
+    Peer(pipes[0], pipes[1], OPERATIONS | {"lookup": lookup}).serve()
     return 0
 
 

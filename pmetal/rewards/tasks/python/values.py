@@ -56,11 +56,15 @@ def encode(value: Any, refer: _Encode) -> Any:
     for kind, (take_apart, _) in _TYPES.items():
         if isinstance(value, kind):
             return {kind.__name__: encode(take_apart(value), refer)}
-    if isinstance(value, type) and _CLASSES.get(value.__name__) is value:
+    if is_plain_class(value):
         return {"class": value.__name__}
     if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
         return encode(value.tolist(), refer)
     return refer(value)
+
+
+def is_plain_class(value: Any) -> bool:
+    return isinstance(value, type) and _CLASSES.get(value.__name__) is value
 
 
 def decode(data: Any, resolve: Callable[[str, Any], Any]) -> Any:
