@@ -35,7 +35,7 @@ class Database:
     source: Path | str
 
 
-class Session:
+class Connection:
     """A connection to a `Database`. Each query, and the building, may take `seconds`."""
 
     def __init__(self, database: Database, seconds: float) -> None:

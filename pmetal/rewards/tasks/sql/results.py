@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from pmetal.rewards.tasks.sql.database import Database, QueryError, ResultRow, Session
+from pmetal.rewards.tasks.sql.database import Connection, Database, QueryError, ResultRow
 
 _MOST_ROWS = 1_000_000
 _TOKEN = re.compile(
@@ -41,11 +41,11 @@ def load(seconds: float) -> Callable[[QueryRequest], QueryError | None]:
 
     def handle(request: QueryRequest) -> QueryError | None:
         key = request.database, request.gold
-        with Session(request.database, seconds) as session:
+        with Connection(request.database, seconds) as connection:
             try:
                 if key not in latest:
                     latest.clear()
-                    latest[key] = expected(session, request.gold)
+                    latest[key] = expected(connection, request.gold)
             except QueryError as error:
                 if request.query is None:
                     return error
@@ -53,20 +53,22 @@ def load(seconds: float) -> Callable[[QueryRequest], QueryError | None]:
             ties, needs_table = latest[key]
             try:
                 query = request.gold if request.query is None else request.query
-                if not fits(session.rows(query), ties):
+                if not fits(connection.rows(query), ties):
                     return QueryError("it returned other rows")
             except QueryError as error:
                 return error
             # Otherwise `SELECT 3` would earn a point for a guess.
-            return QueryError("it read no table") if needs_table > session.has_read_table else None
+            return (
+                QueryError("it read no table") if needs_table > connection.has_read_table else None
+            )
 
     return handle
 
 
-def expected(session: Session, gold: str) -> tuple[list[Tie], bool]:
+def expected(connection: Connection, gold: str) -> tuple[list[Tie], bool]:
     """The rows that a right query returns, and whether it takes a table to get them."""
-    rows = list(islice(session.rows(gold), _MOST_ROWS + 1))
-    needs_table = session.has_read_table
+    rows = list(islice(connection.rows(gold), _MOST_ROWS + 1))
+    needs_table = connection.has_read_table
     if len(rows) > _MOST_ROWS:
         raise QueryError(f"it returns over {_MOST_ROWS:,} rows")
     if not rows or (len(rows) == 1 and not any(rows[0])):
@@ -77,7 +79,7 @@ def expected(session: Session, gold: str) -> tuple[list[Tie], bool]:
     try:
         if window := _WINDOW.fullmatch(limit):
             offset = int(window[1] or window[2] or 0)
-            ties = list(_ties(session, ordered, len(rows[0]), offset, offset + len(rows)))
+            ties = list(_ties(connection, ordered, len(rows[0]), offset, offset + len(rows)))
             if fits(rows, ties):
                 return ties, needs_table
     except QueryError:
@@ -97,14 +99,14 @@ def fits(rows: Iterable[ResultRow], ties: Sequence[Tie]) -> bool:
     return next(rows, None) is None
 
 
-def _ties(session: Session, ordered: str, width: int, start: int, end: int) -> Iterator[Tie]:
+def _ties(connection: Connection, ordered: str, width: int, start: int, end: int) -> Iterator[Tie]:
     """The ties that reach into rows `start` to `end` of an ordered query with no limit.
 
     The query runs twice, with its ties broken in opposite ways. A tie ends where both runs have
     returned the same rows.
     """
     ascending, descending = (
-        session.rows(ordered + "".join(f", {n + 1} COLLATE BINARY {way}" for n in range(width)))
+        connection.rows(ordered + "".join(f", {n + 1} COLLATE BINARY {way}" for n in range(width)))
         for way in ("ASC", "DESC")
     )
     first, ours, theirs = 0, Counter[ResultRow](), Counter[ResultRow]()

@@ -15,7 +15,7 @@ from pmetal.errors import InputError
 from pmetal.records import Completion, Group, Problem
 from pmetal.rewards.reward import Progress, Reward, Ungradable, Verdict
 from pmetal.rewards.tasks.replies import code_blocks, reply_of
-from pmetal.rewards.tasks.sql.database import Database, QueryError, Session
+from pmetal.rewards.tasks.sql.database import Connection, Database, QueryError
 from pmetal.rewards.tasks.sql.results import QueryRequest, TrivialResult
 from pmetal.rewards.thinking import split_thinking
 from pmetal.rewards.worker import CallError, Worker, WorkerLost
@@ -127,8 +127,8 @@ class SqlMatch(Reward):
         """The statements that define the tables. No row is shown, or a reply could copy it."""
         if database not in self._tables:
             try:
-                with Session(database, self._seconds) as session:
-                    self._tables[database] = "\n".join(f"{sql};" for sql in session.definitions)
+                with Connection(database, self._seconds) as connection:
+                    self._tables[database] = "\n".join(f"{sql};" for sql in connection.definitions)
             except QueryError as error:
                 raise BadRow(f"the database cannot be opened or built: {error}") from None
         if not self._tables[database]:
