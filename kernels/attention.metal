@@ -1,44 +1,66 @@
-// Decode attention over a shared prefix and a sequence's own suffix, read in place.
+// Decode attention over a paged KV cache, in two launches.
 //
-// One threadgroup handles one query, and up to MOST_HEADS of the REPEATS heads that share a KV
-// head, so that those heads share each read. TEAM adjacent threads (a team) handle one key
-// position, with SPAN elements each. Each team keeps its own online softmax, and all are merged at
-// the end.
+// The first splits each query's positions among several SIMD groups, so that a few long sequences
+// still fill the GPU. A SIMD group takes one query, one split, and up to MOST_HEADS of the REPEATS
+// heads that share a KV head. TEAM adjacent threads (a team) handle one position, with SPAN
+// elements each. The second launch merges the splits' softmaxes.
 //
-//   in:  queries [n, heads, SIZE] T, scale, window (0 for none), and for prefix and suffix:
-//        table [n, 2] int (slot, length); keys and values [slots, kv heads, capacity, SIZE] T, or
-//        packed to BITS bits with a scale and a bias for each GROUP, as mx.quantize makes them
+// A threadgroup holds the same split of adjacent queries. The sequences of a group are adjacent, so
+// they read each block of their prompt together.
+//
+//   in:  queries [n, heads, SIZE] T, scale, window (0 for none), splits,
+//        table [n, 2 + pages] int: the lengths of prompt and completion, then the pages of each,
+//        pool0 to pool7 [tokens, 2, kv heads, width]: the cache's segments, as in kv_format.py,
+//        starts [8] uint: the first page of each segment
+//   between: sums [n, heads, splits, SIZE] float, weights [n, heads, splits, 2] float (peak, mass)
 //   out: mixed [n, heads, SIZE] T
 
 namespace pmetal {
 
-constant constexpr uint THREADS = 256;  // an M1 allows 384 however many registers a thread needs
-constant constexpr uint MOST_HEADS = 4; // as in attention.py
+// These three are as in attention.py.
+constant constexpr uint SIMDS = 8;  // an M1 allows 12 however many registers a thread needs
+constant constexpr uint MOST_HEADS = 4;
+constant constexpr uint PAGE = 32;
 constant constexpr uint SPAN = 8;
 
-// Reads SPAN elements, from element `at` of a whole buffer. The pointer types are template
-// arguments because a small input is constant, not device.
-template <int BITS, int GROUP>
-struct Format {
-  template <typename Words, typename Floats>
-  static void read(Words words, Floats scales, Floats biases, size_t at, thread float* x) {
-    constexpr uint PER_WORD = 32 / BITS;
-    const float scale = float(scales[at / GROUP]);
-    const float bias = float(biases[at / GROUP]);
-    const uint low = words[at / PER_WORD] >> (uint(at % PER_WORD) * BITS);
-    const uint high = PER_WORD < SPAN ? words[at / PER_WORD + 1] : 0u;
-    PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) {
-      const uint code = ((i < PER_WORD ? low : high) >> (i % PER_WORD * BITS)) & ((1u << BITS) - 1);
-      x[i] = metal::fma(float(code), scale, bias);
-    }
+// Reads one group's scale and bias, which fill one word if T has 16 bits.
+template <typename T>
+struct Factors {
+  static void read(const device uint* words, uint group, thread float* factors) {
+    const uint word = words[group];
+    factors[0] = float(as_type<T>(ushort(word & 0xFFFFu)));
+    factors[1] = float(as_type<T>(ushort(word >> 16)));
   }
 };
 
 template <>
-struct Format<0, 0> {
-  template <typename Floats>
-  static void read(Floats values, Floats, Floats, size_t at, thread float* x) {
-    const Floats span = values + at;
+struct Factors<float> {
+  static void read(const device uint* words, uint group, thread float* factors) {
+    factors[0] = as_type<float>(words[2 * group]);
+    factors[1] = as_type<float>(words[2 * group + 1]);
+  }
+};
+
+// Reads SPAN elements of one head's key or value, from element `at`.
+template <typename T, int SIZE, int BITS, int GROUP>
+struct Format {
+  static void read(const device uint* words, uint at, thread float* x) {
+    constexpr uint PER_WORD = 32 / BITS;
+    float factors[2];
+    Factors<T>::read(words + SIZE / PER_WORD, at / GROUP, factors);
+    const uint low = words[at / PER_WORD] >> (at % PER_WORD * BITS);
+    const uint high = PER_WORD < SPAN ? words[at / PER_WORD + 1] : 0u;
+    PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) {
+      const uint code = ((i < PER_WORD ? low : high) >> (i % PER_WORD * BITS)) & ((1u << BITS) - 1);
+      x[i] = metal::fma(float(code), factors[0], factors[1]);
+    }
+  }
+};
+
+template <typename T, int SIZE>
+struct Format<T, SIZE, 0, 0> {
+  static void read(const device T* values, uint at, thread float* x) {
+    const device T* span = values + at;
     PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) x[i] = float(span[i]);
   }
 };
@@ -53,57 +75,52 @@ struct ThreadState {
   float mass[HEADS];
 };
 
-// Attends to positions `begin` to `end` of one slot and KV head. `origin` is the offset of this
-// thread's elements at position 0.
-template <typename Stored, uint SIZE, uint TEAM, uint HEADS, typename Data, typename Floats>
+// Attends to the RUN positions `first`, `first + TEAMS`, ... of one page. `keys` points to this
+// head's key at the page's position 0, and `stride` leads to the next position's.
+//
+// All threads of a SIMD group must run this together, because they shuffle. A thread whose position
+// is outside `begin` to `end` reads the nearest one inside, and gives it no weight.
+template <typename Stored, uint TEAM, uint RUN, uint HEADS, typename Word>
 inline __attribute__((always_inline)) void attend(
-    thread ThreadState<HEADS>& state, uint me, size_t origin, uint begin, uint end,
-    Data keys, Floats key_scales, Floats key_biases,
-    Data values, Floats value_scales, Floats value_biases) {
-  constexpr uint RUN = HEADS > 2 ? 2 : 4;  // positions that a team reads for each rescaling
+    thread ThreadState<HEADS>& state, const device Word* keys, uint stride, uint span,
+    uint first, uint begin, uint end) {
   constexpr uint TEAMS = SIMD / TEAM;
-  const uint team = me % SIMD / TEAM;
-
-  // All threads of a SIMD group must loop together, because they shuffle. A thread that is past the
-  // end reads the last position again, and gives it no weight.
-  for (uint first = begin + me / SIMD * TEAMS * RUN; first < end; first += THREADS / TEAM * RUN) {
-    float x[SPAN];
-    float scores[RUN][HEADS];
-    PMETAL_UNROLL for (uint r = 0; r < RUN; r++) {
-      const uint position = metal::min(first + r * TEAMS + team, end - 1);
-      Stored::read(keys, key_scales, key_biases, origin + position * SIZE, x);
-      PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
-        float score = 0.0f;
-        PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) {
-          score = metal::fma(state.query[h][i], x[i], score);
-        }
-        PMETAL_UNROLL for (uint gap = 1; gap < TEAM; gap *= 2) {
-          score += simd_shuffle_xor(score, ushort(gap));
-        }
-        scores[r][h] = score;
-      }
-    }
-
+  float x[SPAN];
+  float scores[RUN][HEADS];
+  PMETAL_UNROLL for (uint r = 0; r < RUN; r++) {
+    const uint nearest = metal::min(metal::max(first + r * TEAMS, begin), end - 1);
+    Stored::read(keys + nearest % PAGE * stride, span, x);
     PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
-      float higher = state.peak[h];
-      PMETAL_UNROLL for (uint r = 0; r < RUN; r++) higher = metal::max(higher, scores[r][h]);
-      const float shrink = metal::fast::exp2(state.peak[h] - higher);
-      state.peak[h] = higher;
-      state.mass[h] *= shrink;
-      PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) state.sum[h][i] *= shrink;
+      float score = 0.0f;
+      PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) {
+        score = metal::fma(state.query[h][i], x[i], score);
+      }
+      PMETAL_UNROLL for (uint gap = 1; gap < TEAM; gap *= 2) {
+        score += simd_shuffle_xor(score, ushort(gap));
+      }
+      scores[r][h] = score;
     }
+  }
 
-    PMETAL_UNROLL for (uint r = 0; r < RUN; r++) {
-      const uint position = first + r * TEAMS + team;
-      const size_t at = origin + metal::min(position, end - 1) * SIZE;
-      Stored::read(values, value_scales, value_biases, at, x);
-      PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
-        const float distance = scores[r][h] - state.peak[h];
-        const float weight = position < end ? metal::fast::exp2(distance) : 0.0f;
-        state.mass[h] += weight;
-        PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) {
-          state.sum[h][i] = metal::fma(weight, x[i], state.sum[h][i]);
-        }
+  PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
+    float higher = state.peak[h];
+    PMETAL_UNROLL for (uint r = 0; r < RUN; r++) higher = metal::max(higher, scores[r][h]);
+    const float shrink = metal::fast::exp2(state.peak[h] - higher);
+    state.peak[h] = higher;
+    state.mass[h] *= shrink;
+    PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) state.sum[h][i] *= shrink;
+  }
+
+  PMETAL_UNROLL for (uint r = 0; r < RUN; r++) {
+    const uint position = first + r * TEAMS;
+    const uint nearest = metal::min(metal::max(position, begin), end - 1);
+    Stored::read(keys + nearest % PAGE * stride + stride / 2, span, x);
+    PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
+      const float distance = scores[r][h] - state.peak[h];
+      const float weight = position == nearest ? metal::fast::exp2(distance) : 0.0f;
+      state.mass[h] += weight;
+      PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) {
+        state.sum[h][i] = metal::fma(weight, x[i], state.sum[h][i]);
       }
     }
   }
@@ -120,20 +137,26 @@ inline float sum_of_teams(float x) {
 
 // ---- kernel body ----
 using namespace pmetal;
-constexpr uint TILES = (REPEATS + MOST_HEADS - 1) / MOST_HEADS;  // threadgroups for a KV head
+constexpr uint TILES = (REPEATS + MOST_HEADS - 1) / MOST_HEADS;  // SIMD groups for a KV head
 constexpr uint HEADS = (REPEATS + TILES - 1) / TILES;
 constexpr uint TEAM = SIZE > 128 ? 32 : SIZE > 64 ? 16 : SIZE > 32 ? 8 : 4;
-constexpr uint SIMDS = THREADS / SIMD;
+constexpr uint RUN = HEADS > 2 ? 2 : 4;    // positions that a team reads for each rescaling
+constexpr uint BLOCK = SIMD / TEAM * RUN;  // and that a SIMD group does; it divides PAGE
 
-// The queries of one prompt are adjacent in the grid, so their prefix stays in the GPU's cache.
-const uint query = threadgroup_position_in_grid.y;
+const uint lane = thread_index_in_threadgroup % SIMD;
+const uint simd_number = threadgroup_position_in_grid.y * SIMDS + thread_index_in_threadgroup / SIMD;
+const uint query = simd_number % uint(table_shape[0]);
+const uint split = simd_number / uint(table_shape[0]);
+if (split >= splits) return;
+
+const uint kv_heads = pool0_shape[2];
+const uint width = pool0_shape[3];
+const uint stride = 2 * kv_heads * width;
 const uint kv_head = threadgroup_position_in_grid.z / TILES;
 const uint first_repeat = threadgroup_position_in_grid.z % TILES * HEADS;
-const uint kv_heads = prefix_keys_shape[1];
 const size_t first_head = (size_t(query) * kv_heads + kv_head) * REPEATS + first_repeat;
-const uint me = thread_index_in_threadgroup;
-const bool has_span = me % TEAM * SPAN < SIZE;  // a team has spare threads if SIZE is 80, say
-const uint span = has_span ? me % TEAM * SPAN : 0;
+const bool has_span = lane % TEAM * SPAN < SIZE;  // a team has spare threads if SIZE is 80, say
+const uint span = has_span ? lane % TEAM * SPAN : 0;
 
 ThreadState<HEADS> state;
 PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
@@ -147,50 +170,69 @@ PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
   }
 }
 
-const uint before = prefix_table[2 * query + 1];
-const uint own = suffix_table[2 * query + 1];
+// Positions count along the row's pages. The completion starts on a new page, after the prompt.
+const auto row = table + size_t(query) * uint(table_shape[1]);
+const uint before = row[0];
+const uint own = row[1];
+const uint own_start = (before + PAGE - 1) / PAGE * PAGE;
 const uint hidden = window > 0 && before + own > window ? before + own - window : 0;
-const size_t prefix_row = size_t(prefix_table[2 * query]) * kv_heads + kv_head;
-const size_t suffix_row = size_t(suffix_table[2 * query]) * kv_heads + kv_head;
-attend<Format<PREFIX_BITS, PREFIX_GROUP>, SIZE, TEAM>(
-    state, me, prefix_row * prefix_keys_shape[2] * SIZE + span, hidden, before,
-    prefix_keys, prefix_keys_scales, prefix_keys_biases,
-    prefix_values, prefix_values_scales, prefix_values_biases);
-attend<Format<SUFFIX_BITS, SUFFIX_GROUP>, SIZE, TEAM>(
-    state, me, suffix_row * suffix_keys_shape[2] * SIZE + span,
-    hidden > before ? hidden - before : 0, own,
-    suffix_keys, suffix_keys_scales, suffix_keys_biases,
-    suffix_values, suffix_values_scales, suffix_values_biases);
 
-// The teams are merged one head at a time, in at most 8 KB of threadgroup memory. Merging all heads
-// at once would exceed Metal's 32 KB.
-threadgroup float peaks[SIMDS];
-threadgroup float masses[SIMDS];
-threadgroup float sums[SIMDS][SIZE];
-
-PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
-  const float simd_peak = simd_max(state.peak[h]);
-  const float shrink = metal::fast::exp2(state.peak[h] - simd_peak);
-  // All threads have finished reading the previous head.
-  if (h > 0) threadgroup_barrier(mem_flags::mem_threadgroup);
-  post(peaks, simd_peak, me);
-  post(masses, sum_of_teams<TEAM>(shrink * state.mass[h]), me);
-  PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) {
-    const float sum = sum_of_teams<TEAM>(shrink * state.sum[h][i]);
-    if (has_span && me % SIMD < TEAM) sums[me / SIMD][span + i] = sum;
-  }
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-
-  if (me < SIZE && first_repeat + h < REPEATS) {
-    float peak = LOWEST;
-    PMETAL_UNROLL for (uint s = 0; s < SIMDS; s++) peak = metal::max(peak, peaks[s]);
-    float mass = 0.0f;
-    float sum = 0.0f;
-    PMETAL_UNROLL for (uint s = 0; s < SIMDS; s++) {
-      const float weight = metal::fast::exp2(peaks[s] - peak);
-      mass += weight * masses[s];
-      sum += weight * sums[s][me];
+for (uint part = 0; part < 2; part++) {
+  const uint begin = part == 0 ? hidden : own_start + (hidden > before ? hidden - before : 0);
+  const uint end = part == 0 ? before : own_start + own;
+  if (begin >= end) continue;
+  // Block b belongs to split b % splits.
+  const uint first_block = begin / BLOCK + (split + splits - begin / BLOCK % splits) % splits;
+  for (uint first = first_block * BLOCK; first < end; first += splits * BLOCK) {
+    const uint page = row[2 + first / PAGE];
+    auto pool = pool0;
+    uint start = 0;
+    if (page >= starts[1]) {
+      pool = pool1; start = starts[1];
+      if (page >= starts[2]) { pool = pool2; start = starts[2]; }
+      if (page >= starts[3]) { pool = pool3; start = starts[3]; }
+      if (page >= starts[4]) { pool = pool4; start = starts[4]; }
+      if (page >= starts[5]) { pool = pool5; start = starts[5]; }
+      if (page >= starts[6]) { pool = pool6; start = starts[6]; }
+      if (page >= starts[7]) { pool = pool7; start = starts[7]; }
     }
-    mixed[(first_head + h) * SIZE + me] = T(sum / mass);
+    const size_t origin = size_t(page - start) * PAGE * stride + kv_head * width;
+    attend<Format<T, SIZE, BITS, GROUP>, TEAM, RUN>(
+        state, pool + origin, stride, span, first + lane / TEAM, begin, end);
   }
 }
+
+PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
+  const bool is_real = first_repeat + h < REPEATS;
+  const size_t at = (first_head + h) * splits + split;
+  const float peak = simd_max(state.peak[h]);
+  const float shrink = metal::fast::exp2(state.peak[h] - peak);
+  const float mass = sum_of_teams<TEAM>(shrink * state.mass[h]);
+  if (is_real && lane == 0) {
+    weights[2 * at] = peak;
+    weights[2 * at + 1] = mass;
+  }
+  PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) {
+    const float sum = sum_of_teams<TEAM>(shrink * state.sum[h][i]);
+    if (is_real && has_span && lane < TEAM) sums[at * SIZE + span + i] = sum;
+  }
+}
+
+// ---- kernel body: merge ----
+using namespace pmetal;
+const uint me = thread_index_in_threadgroup;
+if (me >= SIZE) return;
+const uint splits = sums_shape[2];
+const size_t head = threadgroup_position_in_grid.y;
+const auto parts = weights + 2 * head * splits;
+
+float peak = LOWEST;
+for (uint s = 0; s < splits; s++) peak = metal::max(peak, parts[2 * s]);
+float mass = 0.0f;
+float sum = 0.0f;
+for (uint s = 0; s < splits; s++) {
+  const float weight = metal::fast::exp2(parts[2 * s] - peak);
+  mass += weight * parts[2 * s + 1];
+  sum += weight * sums[(head * splits + s) * SIZE + me];
+}
+mixed[head * SIZE + me] = T(sum / mass);

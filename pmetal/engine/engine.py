@@ -114,6 +114,7 @@ class Engine:
 
     def _prefill(self) -> list[Sequence]:
         """Runs one prefill pass. After the last one, samples each new sequence's first token."""
+        self.runner.expect(self.scheduler.running)
         for prefix in self.scheduler.needing_prefill():
             prefix.num_computed = self.runner.begin(prefix)
         if chunks := self.scheduler.next_chunks():
@@ -169,8 +170,9 @@ class Engine:
         return self._launch(inputs, self.runner.decode(inputs, ids))
 
     def _launch(self, inputs: list[DecodeInput], logits: mx.array) -> _QueuedPass:
+        self.runner.launch()
         tokens, logprobs = sample(logits, inputs)
-        mx.async_eval(tokens, logprobs, self.runner.arrays)
+        mx.async_eval(tokens, logprobs)
         self._count_pass(len(logits))
         return _QueuedPass(inputs, tokens, logprobs)
 

@@ -1,19 +1,23 @@
-"""Runs the model's prefill and decode passes, and owns their KV caches."""
+"""Runs the model's prefill and decode passes, and owns their KV cache."""
 
 import itertools
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import mlx.core as mx
+import numpy as np
 from mlx_lm.models.cache import ArraysCache
 
-from pmetal.engine.kv_cache import KVCache
+from pmetal.engine.compiled import CompiledPass, padded_rows
+from pmetal.engine.paged_cache import PagedCache
 from pmetal.engine.prefix_cache import KVByLayer, PrefixCache
 from pmetal.engine.sequence import DecodeInput, Prefix, Sequence
+from pmetal.engine.slot_cache import SlotCache
 from pmetal.models.packed import PackedModel, RunRecurrent, Span
-from pmetal.ops.attention import SlotTable, decode_attention
+from pmetal.ops import attention, device, dispatch
 from pmetal.ops.causal import causal_attention
-
-_GROWTH = 64  # the positions that a new sequence's slot starts with
+from pmetal.ops.kv_format import KVFormat
+from pmetal.records import Prompt
 
 
 @dataclass
@@ -29,8 +33,8 @@ class _PrefillState:
 class ModelRunner:
     """Runs batched forward passes in which the sequences of one prompt share that prompt's KV.
 
-    There are two KV caches: `_prefixes` has a slot for each prompt, and `_suffixes` has a slot for
-    each sequence's completion.
+    With the attention kernel, the KV cache is paged and decode passes are compiled. Without it, as
+    on a CPU, each prompt and sequence has a contiguous slot.
     """
 
     def __init__(
@@ -38,7 +42,11 @@ class ModelRunner:
     ) -> None:
         self.network = network
         self.can_roll_back = not any(network.recurrent)
-        self._prefixes, self._suffixes = KVCache(kv_bits), KVCache(kv_bits)
+        paged = _paged_cache(network, kv_bits) if device.on_gpu() else None
+        self.cache = paged or SlotCache(kv_bits)
+        self.compiled = CompiledPass(network, paged, self._recur) if paged else None
+        self._hidden: list[mx.array] = []  # of the newest decode pass, until it is launched
+        self._readers: list[mx.array] = []  # launched arrays that were computed from the cache
         self._prefilled: dict[Prefix, _PrefillState] = {}
         self._prefix_cache = PrefixCache(prefix_cache_bytes)
         self._states: dict[int, ArraysCache] = {}  # of recurrent layers
@@ -49,14 +57,26 @@ class ModelRunner:
         """The state that outlives a pass. Evaluate it after each, or the lazy graph grows."""
         states = [self._states, *(prefilled.states for prefilled in self._prefilled.values())]
         recurrent = [x for by_layer in states for state in by_layer.values() for x in state.cache]
-        return self._prefixes.arrays + self._suffixes.arrays + recurrent
+        return self.cache.arrays + recurrent
 
     @property
     def nbytes(self) -> int:
         return sum(x.nbytes for x in self.arrays)
 
+    def expect(self, seqs: Collection[Sequence]) -> None:
+        """Takes the running sequences whenever some join, so that the cache can size itself."""
+        self.cache.expect(seqs)
+
+    def rows(self, tokens: int) -> int:
+        """Returns the rows that a decode pass computes for this many tokens, with its padding."""
+        return padded_rows(tokens) if self.compiled and self.compiled.is_compiled else tokens
+
     def begin(self, prefix: Prefix) -> int:
         """Returns how many prompt tokens are already computed, or found in the prefix cache."""
+        if not self._prefilled:  # while nothing ran, an adapter may have been added or removed
+            self.network.projections.refresh()
+            if self.compiled:
+                self.compiled.refresh()
         if prefix not in self._prefilled:
             self._prefilled[prefix] = _PrefillState(
                 *self._prefix_cache.find(prefix.prompt.ids[:-1])
@@ -75,10 +95,10 @@ class ModelRunner:
             entry.length += span.length
         whole = [n for n, (prefix, _) in enumerate(chunks) if entries[n].length == prefix.length]
         if whole:
-            self._suffixes.fit()
-            self._prefixes.reserve({chunks[n][0]: entries[n].length for n in whole})
+            self.cache.add_prompts({chunks[n][0]: entries[n].past for n in whole})
             for n, logits in zip(whole, self.network.head(hidden[mx.array(whole)]), strict=True):
-                self._store(chunks[n][0], logits)
+                entries[n].past, entries[n].logits = {}, logits
+        self._wait_for_readers()
         mx.eval(self.arrays, [(entry.past, entry.logits) for entry in entries])
 
     def first_logits(self, prefix: Prefix) -> mx.array:
@@ -88,42 +108,54 @@ class ModelRunner:
 
     def decode(self, inputs: list[DecodeInput], ids: mx.array) -> mx.array:
         """Runs the inputs' tokens, concatenated in `ids`, and returns the logits after each."""
-        if any(item.seq not in self._suffixes.slots for item in inputs):
-            self._prefixes.fit()  # the scheduler may have reassigned a finished prompt's memory
-        self._suffixes.reserve({item.seq: _room(item) for item in inputs})
         self._gather_states([item.seq for item in inputs])
-        layout = _Decode(inputs, self._prefixes, self._suffixes, self._states)
-        return self.network.head(self.network.hidden(ids, layout))
+        spans = [Span(x.seq.prefix.prompt, x.seq.prefix.length + x.start, x.count) for x in inputs]
+        tokens, rows = len(ids), self.rows(len(ids))
+        if rows > tokens:
+            spans.append(Span(spans[-1].prompt, spans[-1].start, rows - tokens))
+            ids = ids[mx.array(np.arange(rows, dtype=np.int32) % tokens)]
+        embedded = self.network.embed(ids, spans)
+        if isinstance(self.cache, SlotCache):
+            hidden = self.network.decode(embedded, self.cache.attention(inputs), self._recur)
+        else:
+            assert self.compiled
+            hidden = self.compiled(embedded, self.cache.begin_pass(inputs, rows))
+        self._hidden = [hidden]
+        return self.network.head(hidden[:tokens])
+
+    def launch(self) -> None:
+        """Starts the newest decode pass on the device, as far as the head.
+
+        MLX writes the cache in place only if no launch that reads it is unfinished. Otherwise it
+        copies the cache. So this first waits for the last pass's blocks, and meanwhile that pass's
+        head keeps the device busy.
+        """
+        self._wait_for_readers()
+        mx.async_eval(self._hidden, self.arrays)
+        self._readers, self._hidden = self._hidden, []
 
     def release(self, seq: Sequence) -> None:
         """Frees a finished sequence's KV, after adding it to the prefix cache if requested."""
         if seq.request.cache_prefix and seq.ids and self.can_roll_back:
-            self._prefix_cache.add(seq.prefix.prompt.ids + tuple(seq.ids[:-1]), self._past(seq))
-        self._suffixes.release(seq)
+            past = self.cache.read(seq)
+            self._prefix_cache.add(seq.prefix.prompt.ids + tuple(seq.ids[:-1]), past)
+            self._readers += [x for kv in past.values() for x in kv]
+        self.cache.release(seq)
         if not seq.prefix.seqs:
-            self._prefixes.release(seq.prefix)
+            self.cache.release(seq.prefix)
             self._prefilled.pop(seq.prefix, None)
         if not self._prefilled:
-            self._states, self._state_seqs = {}, []
+            self._states, self._state_seqs, self._readers = {}, [], []
 
     def reset_prefix_cache(self) -> None:
         self._prefix_cache.clear()
 
-    def _store(self, prefix: Prefix, logits: mx.array) -> None:
-        entry = self._prefilled[prefix]
-        slots = mx.full(prefix.length, self._prefixes.slots[prefix], mx.int32)
-        for layer, (k, v) in entry.past.items():
-            self._prefixes.write(layer, slots, mx.arange(prefix.length), k, v)
-        entry.past, entry.logits = {}, logits
+    def _wait_for_readers(self) -> None:
+        mx.eval(self._readers)
+        self._readers = []
 
-    def _past(self, seq: Sequence) -> KVByLayer:
-        past = {}
-        for layer in self._prefixes.layers:
-            parts = [self._prefixes.read(layer, seq.prefix, seq.prefix.length)]
-            if len(seq.ids) > 1:
-                parts.append(self._suffixes.read(layer, seq, len(seq.ids) - 1))
-            past[layer] = [mx.contiguous(mx.concatenate(list(x))) for x in zip(*parts, strict=True)]
-        return past
+    def _recur(self, layer: int, run: RunRecurrent) -> mx.array:
+        return run(lambda x: x[:, None], self._states[layer])[:, 0]
 
     def _gather_states(self, seqs: list[Sequence]) -> None:
         """Rebuilds the recurrent layers' batched states for the sequences that are running.
@@ -144,12 +176,26 @@ class ModelRunner:
         self._state_seqs = seqs
 
 
-def _room(item: DecodeInput) -> int:
-    """Returns the positions to reserve. They double, so copying costs O(1) for each token."""
-    room = _GROWTH
-    while room < item.start + item.count:
-        room *= 2
-    return min(room, item.seq.request.max_tokens)
+def _paged_cache(network: PackedModel, kv_bits: int | None) -> PagedCache | None:
+    """Returns a paged cache if the kernel takes this model's attention. It evaluates no pass."""
+    kinds = {}
+
+    def attend(layer: int, q: mx.array, k: mx.array, v: mx.array, *_: object) -> mx.array:
+        kinds[layer] = q.shape[1], (k.shape[1:], v.shape[1:]), (q.dtype, k.dtype, v.dtype)
+        return q
+
+    embedded = network.embed(mx.array([0]), [Span(Prompt((0,), ""), 0, 1)])
+    network.decode(embedded, attend, lambda _, run: run(lambda x: x[None], None)[0])
+    if len(set(kinds.values())) != 1:
+        return None
+    heads, shapes, dtypes = next(iter(kinds.values()))
+    (kv_heads, size), is_uniform = shapes[0], len(set(shapes)) == len(set(dtypes)) == 1
+    stored = KVFormat(dtypes[0], size, kv_bits or 0)
+    if not is_uniform:
+        dispatch.decline("attention", "queries, keys and values of different types or sizes")
+    elif attention.has_kernel(stored, heads // kv_heads):
+        return PagedCache(stored, kv_heads, kinds)
+    return None
 
 
 class _Prefill:
@@ -181,38 +227,3 @@ class _Prefill:
             return run(lambda x: x[None, tokens], entry.states.setdefault(layer, ArraysCache(2)))[0]
 
         return mx.concatenate([through(*part) for part in self._parts])
-
-
-class _Decode:
-    """A decode pass's layout: each token attends to its prompt and to its completion so far."""
-
-    def __init__(
-        self,
-        inputs: list[DecodeInput],
-        prefixes: KVCache,
-        suffixes: KVCache,
-        states: dict[int, ArraysCache],
-    ) -> None:
-        self.spans = [
-            Span(f.seq.prefix.prompt, f.seq.prefix.length + f.start, f.count) for f in inputs
-        ]
-        self._prefixes, self._suffixes, self._states = prefixes, suffixes, states
-        seqs = [item.seq for item in inputs for _ in range(item.count)]
-        at = [item.start + offset for item in inputs for offset in range(item.count)]
-        self._prompt = SlotTable(
-            [prefixes.slots[seq.prefix] for seq in seqs], [seq.prefix.length for seq in seqs]
-        )
-        self._own = SlotTable(
-            [suffixes.slots[seq] for seq in seqs], [position + 1 for position in at]
-        )
-        self._where = mx.array(self._own.slots), mx.array(at)
-
-    def attend(
-        self, layer: int, q: mx.array, k: mx.array, v: mx.array, scale: float, window: int | None
-    ) -> mx.array:
-        own = self._suffixes.write(layer, *self._where, k, v)
-        prompt = self._prefixes.layers[layer]
-        return decode_attention(q, prompt, self._prompt, own, self._own, scale, window)
-
-    def recur(self, layer: int, run: RunRecurrent) -> mx.array:
-        return run(lambda x: x[:, None], self._states[layer])[:, 0]

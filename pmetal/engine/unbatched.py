@@ -1,6 +1,7 @@
 """The model runner for the unbatched path, which serves families that pmetal cannot batch."""
 
 import copy
+from collections.abc import Collection
 from typing import Any
 
 import mlx.core as mx
@@ -27,6 +28,12 @@ class UnbatchedRunner:
     def nbytes(self) -> int:
         return sum(x.nbytes for x in self.arrays)
 
+    def expect(self, seqs: Collection[Sequence]) -> None:
+        """Does nothing, because mlx-lm's cache sizes itself."""
+
+    def rows(self, tokens: int) -> int:
+        return tokens
+
     def begin(self, prefix: Prefix) -> int:
         return prefix.num_computed
 
@@ -47,6 +54,9 @@ class UnbatchedRunner:
                 self._caches[item.seq] = copy.deepcopy(self._caches[item.seq.prefix])
             logits.append(self.network.model(token[None, None], cache=self._caches[item.seq])[0])
         return mx.concatenate(logits)
+
+    def launch(self) -> None:
+        mx.async_eval(self.arrays)
 
     def release(self, seq: Sequence) -> None:
         self._caches.pop(seq, None)

@@ -20,12 +20,16 @@ from pmetal.models.families import FAMILIES
 from pmetal.models.gates import Gates
 from pmetal.models.head import Head
 from pmetal.models.lora import LoRAState
+from pmetal.models.stacked import StackedProjections
 from pmetal.records import Prompt
 
 # `run(arrange, state)` calls a recurrent block. `arrange` takes a packed [tokens, ...] array to the
 # [rows, length, ...] that the block is to see, and `state` is mlx-lm's cache for those rows.
 Arrange = Callable[[mx.array], mx.array]
 RunRecurrent = Callable[[Arrange, Any], mx.array]
+# The two methods of a `TokenLayout`.
+Attend = Callable[[int, mx.array, mx.array, mx.array, float, int | None], mx.array]
+Recur = Callable[[int, RunRecurrent], mx.array]
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class PackedModel:
             self.head.layer,
         ]  # what `--train-mode full` trains
         self._gates = Gates(model)
+        self.projections = StackedProjections(self.blocks)
         self.recurrent = [getattr(block, "is_linear", False) for block in self.blocks]
         self._windows = [
             getattr(block, "window", None) for block in self.blocks
@@ -91,14 +96,22 @@ class PackedModel:
                 # One checkpoint spans prompts and completions, so no K or V escapes it.
                 def run(h: mx.array, weights: Any, layer: int = layer) -> mx.array:
                     self.blocks[layer].update(weights)
-                    return self._run(layer, h, embedded, layout, token_keys)
+                    return self._run(layer, h, embedded, layout.attend, layout.recur, token_keys)
 
                 # With `h` first, MLX reaches a block's gradients before the block below it.
                 h = mx.checkpoint(run)(h, block.trainable_parameters())
             else:
-                h = self._run(layer, h, embedded, layout, token_keys)
+                h = self._run(layer, h, embedded, layout.attend, layout.recur, token_keys)
         h = h.squeeze(1)
         return self.decoder.norm(h if wanted is None else h[wanted])
+
+    def decode(self, embedded: Embedded, attend: Attend, recur: Recur) -> mx.array:
+        """Like `hidden`, for a few tokens: it stacks projections, and cannot be differentiated."""
+        h = embedded.hidden
+        with self.projections.applied():
+            for layer in range(len(self.blocks)):
+                h = self._run(layer, h, embedded, attend, recur, None)
+        return self.decoder.norm(h.squeeze(1))
 
     def embed(self, ids: mx.array, spans: Sequence[Span]) -> Embedded:
         h = self.decoder.embed_tokens(ids[:, None])
@@ -115,7 +128,8 @@ class PackedModel:
         layer: int,
         h: mx.array,
         embedded: Embedded,
-        layout: TokenLayout,
+        attend: Attend,
+        recur: Recur,
         keys: mx.array | None,
     ) -> mx.array:
         block = self.blocks[layer]
@@ -127,13 +141,13 @@ class PackedModel:
             ):
                 return block(arrange(h.squeeze(1)), None, state)
 
-        def attend(q: mx.array, k: mx.array, v: mx.array, *_: Any, **options: Any) -> mx.array:
+        def attention(q: mx.array, k: mx.array, v: mx.array, *_: Any, **options: Any) -> mx.array:
             q, k, v = q.squeeze(2), k.squeeze(2), v.squeeze(2)
-            return layout.attend(layer, q, k, v, options["scale"], self._windows[layer])[:, :, None]
+            return attend(layer, q, k, v, options["scale"], self._windows[layer])[:, :, None]
 
         if self.recurrent[layer]:
-            return layout.recur(layer, run_recurrent)[:, None]
-        with _attention_of(block, attend), self._gates.replaced(), self.lora_state.keyed(keys):
+            return recur(layer, run_recurrent)[:, None]
+        with _attention_of(block, attention), self._gates.replaced(), self.lora_state.keyed(keys):
             return self.call_block(layer, h, embedded, _PassThrough(embedded.positions))
 
 

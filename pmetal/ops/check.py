@@ -14,7 +14,7 @@ from pmetal.ops.metal import Variant
 
 FLOAT_TYPES = (mx.bfloat16, mx.float16, mx.float32)
 # The tolerance for each output type allows for float32 arithmetic and one final rounding.
-TOLERANCES = {mx.int32: 0.0, mx.float32: 2e-5, mx.float16: 1e-3, mx.bfloat16: 8e-3}
+TOLERANCES = {mx.float32: 2e-5, mx.float16: 1e-3, mx.bfloat16: 8e-3}
 
 _ROUNDS, _CALLS = 5, 4  # each timing covers several calls, or it would measure only synchronisation
 
@@ -96,11 +96,13 @@ def _errors(kernel: Kernel, arguments: list[Any]) -> list[tuple[float, float]]:
         results, expected = [results], [expected]
     errors = []
     for result, wanted in zip(results, expected, strict=True):
-        got = result.astype(mx.float32)
-        gaps = mx.abs(got - wanted) / (1 + mx.abs(wanted))
+        if result.dtype in FLOAT_TYPES:
+            gaps = mx.abs(result.astype(mx.float32) - wanted) / (1 + mx.abs(wanted))
+        else:  # tokens and codes must be equal
+            gaps = (result != wanted).astype(mx.float32)
         mx.eval(gaps)  # an error during NumPy's conversion would not be a normal exception
         error = np.nan_to_num(np.array(gaps), nan=math.inf, posinf=math.inf).max()
-        errors.append((float(error), TOLERANCES[result.dtype]))
+        errors.append((float(error), TOLERANCES.get(result.dtype, 0.0)))
     return errors
 
 

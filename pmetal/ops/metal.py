@@ -1,6 +1,7 @@
 """Loads the kernels' Metal source, and launches them."""
 
 import functools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -8,8 +9,8 @@ from typing import Any, Self
 import mlx.core as mx
 
 # Each source file has its functions above this line, and below it the kernel's body, for which MLX
-# writes the signature.
-_BODY = "// ---- kernel body ----\n"
+# writes the signature. A kernel that takes a second launch has a second body, with a name.
+_BODY = re.compile(r"// ---- kernel body(?:: (\w+))? ----\n")
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,10 @@ def launch(
     outputs: dict[str, tuple[tuple[int, ...], mx.Dtype]],
     threads: int,
     groups: tuple[int, int],
+    body: str | None = None,
 ) -> list[mx.array]:
     """Launches a grid of `groups` threadgroups. MLX copies any input that is not row-contiguous."""
-    return _build(variant.kernel, tuple(inputs), tuple(outputs))(
+    return _build(variant.kernel, body, tuple(inputs), tuple(outputs))(
         inputs=list(inputs.values()),
         template=list(variant.template),
         output_shapes=[shape for shape, _ in outputs.values()],
@@ -59,9 +61,10 @@ def launch(
 
 
 @functools.cache
-def _build(kernel: str, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Any:
-    header, body = source(kernel).split(_BODY)
+def _build(kernel: str, body: str | None, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Any:
+    header, *rest = _BODY.split(source(kernel))
+    text = dict(zip(rest[::2], rest[1::2], strict=True))[body]
     options = {"math_mode": "safe"}  # fast math would drop infinities and NaNs
     return mx.fast.metal_kernel(
-        f"pmetal_{kernel}", inputs, outputs, body, header, compile_options=options
+        f"pmetal_{body or kernel}", inputs, outputs, text, header, compile_options=options
     )

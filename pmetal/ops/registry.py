@@ -1,13 +1,15 @@
 """Lists the Metal kernels, and says which of them are in use on this machine."""
 
 from pmetal.errors import InputError
-from pmetal.ops import attention, device, dispatch, logprob, sample, swiglu
+from pmetal.ops import attention, device, dispatch, kv_format, logprob, lora, sample, swiglu
 
 KERNELS = {
     "logprob": logprob.KERNEL,
     "sample": sample.KERNEL,
     "attention": attention.KERNEL,
     "swiglu": swiglu.KERNEL,
+    "quantise": kv_format.KERNEL,
+    "lora": lora.KERNEL,
 }
 FALLBACK = "twin"  # the spelling in summary.json and in `pmetal doctor --json`
 

@@ -9,8 +9,9 @@ from unittest import mock
 
 import mlx.core as mx
 
+from pmetal.engine import compiled
 from pmetal.ops import check, device, dispatch, metal
-from tests.emulator.kernel import EmulatedKernel
+from tests.emulator.kernel import EmulatedKernel, emulated_compile
 
 REAL_GPU = mx.metal.is_available()
 CHIP = {"device_name": "Emulated Apple GPU", "max_recommended_working_set_size": 12 << 30}
@@ -46,18 +47,15 @@ def forget_choices():
 def as_gpu(with_checks=False):
     """Makes pmetal run its Metal kernels: on a Mac's GPU, or else in the emulator.
 
-    Yields a Counter of launches by kernel. Each kernel is assumed to be right and twice as fast as
-    its fallback; with `with_checks`, its results are checked first, as on a user's machine. A KV
-    buffer that MLX would have to copy raises an AssertionError.
+    Yields a Counter of launches by kernel; those of a compiled pass count once for each trace. Each
+    kernel is assumed to be right and twice as fast as its fallback; with `with_checks`, its results
+    are checked first, as on a user's machine.
     """
     launches = collections.Counter()
     launch = metal.launch
 
     def counted(variant, inputs, *args, **kwargs):
         launches[variant.kernel] += 1
-        for name, x in inputs.items():
-            if name.startswith(("prefix", "suffix")):
-                assert memoryview(x).c_contiguous, f"MLX would copy {name} at every launch"
         return launch(variant, inputs, *args, **kwargs)
 
     with contextlib.ExitStack() as stack:
@@ -68,6 +66,7 @@ def as_gpu(with_checks=False):
         if not REAL_GPU:
             stack.enter_context(pretend_mac())
             patch(metal, "mx", _Overlay(fast=SimpleNamespace(metal_kernel=EmulatedKernel)))
+            patch(compiled, "mx", _Overlay(compile=emulated_compile))
         if not with_checks:
             patch(dispatch, "_cached_check", lambda variant: dispatch.KernelCheck(None, 0.0, 2.0))
         cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))

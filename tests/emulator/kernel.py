@@ -9,9 +9,51 @@ import numpy as np
 
 from tests.emulator.compiler import KernelError, build, machine
 
+_traces = []  # for each trace in progress: its launches' inputs, how to run them, and their results
+
+
+def emulated_compile(function):
+    """Does what `mx.compile` does on a Mac, for a function that launches kernels.
+
+    MLX itself traces, simplifies and caches the graph, cut open at each launch: the kernel's inputs
+    are further outputs, and its results are constant buffers. A call then evaluates each launch's
+    inputs in turn, and fills its buffers before anything reads them.
+    """
+    launches_of = []
+
+    def cut_open(*arguments):
+        _traces.append(launches := [])
+        try:
+            outputs = function(*arguments)
+        finally:
+            _traces.pop()
+        launches_of.append([launch[1:] for launch in launches])
+        return outputs, [inputs for inputs, *_ in launches], len(launches_of) - 1
+
+    compiled = mx.compile(cut_open)
+
+    def call(*arguments):
+        outputs, all_inputs, trace = compiled(*arguments)
+        for inputs, (run, buffers) in zip(all_inputs, launches_of[trace], strict=True):
+            for buffer, result in zip(buffers, run(inputs), strict=True):
+                np.asarray(buffer.view(mx.uint8))[...] = np.asarray(result.view(mx.uint8))
+        mx.eval(outputs)  # the next call fills the buffers again
+        return outputs
+
+    return call
+
+
+def _any_is_traced(arrays):
+    """A kernel's check may run during a trace, on arrays of its own."""
+    try:
+        mx.async_eval([mx.stop_gradient(x) for x in arrays])
+    except ValueError:
+        return True
+    return False
+
 
 class EmulatedKernel:
-    """Runs a kernel on the CPU. It evaluates its inputs, so it cannot run under `mx.compile`."""
+    """Runs a kernel on the CPU. It evaluates its inputs, so a trace needs `emulated_compile`."""
 
     def __init__(self, name, input_names, output_names, source, header="", compile_options=None):
         assert compile_options in (None, {"math_mode": "safe"}), "only IEEE arithmetic is emulated"
@@ -25,6 +67,12 @@ class EmulatedKernel:
         kinds = tuple((x.dtype, _shape_of_same_kind(x)) for x in inputs)
         program = _program(self._definition, kinds, tuple(output_dtypes), tuple(template))
         outputs = list(zip(output_shapes, output_dtypes, strict=True))
+        if _traces and _any_is_traced(inputs):
+            results = [mx.array(np.zeros(shape)).astype(dtype) for shape, dtype in outputs]
+            mx.eval(results)
+            run = functools.partial(self._run, program, outputs=outputs, grid=grid)
+            _traces[-1].append((inputs, run, results))
+            return mx.depends(results, list(inputs))
 
         @mx.custom_function
         def launch(*arrays):
@@ -40,6 +88,8 @@ class EmulatedKernel:
         _, input_names, output_names, *_ = self._definition
         memory = {}
         for name, x in zip(input_names, inputs, strict=True):
+            if name.startswith("pool"):
+                assert memoryview(x).c_contiguous, f"MLX would copy {name} at every launch"
             memory[name] = np.array(x.reshape(-1).view(mx.uint8))  # NumPy has no bfloat16
             memory[f"{name}_shape"] = np.array(x.shape, np.int32)
         for name, (shape, dtype) in zip(output_names, outputs, strict=True):

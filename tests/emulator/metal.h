@@ -55,6 +55,9 @@ __attribute__((no_sanitize_thread)) V reduce(V x, int line, Combine combine) {
 }
 }  // namespace machine
 
+template <typename To, typename From>
+To as_type(From x) { return __builtin_bit_cast(To, x); }
+
 namespace metal {
 // Overloads and not templates: mixed argument types are as ambiguous here as they are in Metal.
 inline float max(float a, float b) { return a != a || b > a ? b : a; }  // a NaN loses
@@ -63,6 +66,8 @@ inline uint max(uint a, uint b) { return b > a ? b : a; }
 inline uint min(uint a, uint b) { return b < a ? b : a; }
 inline int max(int a, int b) { return b > a ? b : a; }
 inline int min(int a, int b) { return b < a ? b : a; }
+inline float abs(float x) { return __builtin_fabsf(x); }
+inline float round(float x) { return __builtin_roundf(x); }
 inline float fma(float a, float b, float c) { return a * b + c; }
 namespace fast {
 inline float exp2(float x) { return x < -126.0f ? 0.0f : __builtin_exp2f(x); }  // no denormals

@@ -36,7 +36,7 @@ def test_a_cpu_uses_the_fallbacks_and_refuses_to_require_the_kernel():
 
 def test_right_and_fast_kernels_are_chosen_in_silence(launches, caplog):
     registry.check_kernels()
-    assert launches == dict.fromkeys(registry.KERNELS, 2)
+    assert launches == dict.fromkeys(registry.KERNELS, 2) | {"attention": 4}  # it has two bodies
     assert registry.choices() == dict.fromkeys(registry.KERNELS, "metal")
     registry.require_fused_logp()
     assert not caplog.messages

@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 
 from pmetal.ops import attention, check, logprob, registry
+from pmetal.ops.kv_format import KVFormat
 from tests.emulator import REAL_GPU, as_gpu
 from tests.emulator.compiler import CLANG, KernelError
 
@@ -13,7 +14,8 @@ BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 VARIANTS = {
     "logprob": logprob.variant(mx.bfloat16, True),
     "sample": registry.KERNELS["sample"].variants[0],
-    "attention": attention.variant(mx.float32, 32, 2),
+    "attention": attention.variant(KVFormat(mx.float32, 32), 2),
+    "lora": registry.KERNELS["lora"].variants[2],
 }
 LINTED = pytest.mark.skipif(not CLANG, reason="only clang keeps address spaces apart")
 
@@ -23,7 +25,8 @@ LINTED = pytest.mark.skipif(not CLANG, reason="only clang keeps address spaces a
     [
         ("logprob", BARRIER, "", "`peaks` is read before it is written"),
         ("sample", "mem_threadgroup", "mem_none", "race on `scores`"),
-        ("attention", f"if (h > 0) {BARRIER}", "", "race on"),
+        ("lora", "mem_threadgroup", "mem_none", "race on `sums`"),
+        ("attention", "if (split >= splits) return;", "", "race on|out of bounds"),
         ("logprob", "if (me == 0) {", "if (me < 2) {", "race on `logprobs`"),
         ("logprob", BARRIER, f"{BARRIER} if (me < 32) {BARRIER}", "diverge"),
         ("logprob", "i < vocab ?", "i <= vocab ?", "out of bounds: byte 9002 of `logits`"),
@@ -59,7 +62,7 @@ def test_a_kernel_has_no_derivative_as_on_a_mac():
 
 
 def test_a_kv_buffer_that_mlx_would_copy_is_refused():
-    kv = attention.KV(*[(mx.ones((1, 2, 8, 32))[:, :, :4],)] * 2)
-    table = attention.SlotTable([0], [4])
-    with as_gpu(), pytest.raises(AssertionError, match="would copy prefix_keys"):
-        attention.decode_attention(mx.ones((1, 4, 32)), kv, table, kv, table, 1.0)
+    pool, table = mx.ones((32, 2, 2, 64))[..., :32], mx.array([[4, 4, 0, 0]])
+    with as_gpu(), pytest.raises(AssertionError, match="would copy pool0"):
+        stored = KVFormat(mx.float32, 32)
+        attention.paged_attention(mx.ones((1, 4, 32)), [pool], table, stored, 1.0, None)

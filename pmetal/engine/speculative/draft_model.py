@@ -25,6 +25,7 @@ class ModelDrafter:
     def propose(self, seqs: list[Sequence], most: list[int]) -> list[list[DraftToken]]:
         room = {seq: count for seq, count in zip(seqs, most, strict=True) if count}
         guesses: dict[Sequence, list[DraftToken]] = {seq: [] for seq in seqs}
+        self._runner.expect(seqs)
         uncached = {seq: self._catch_up(seq) for seq in room}
         while uncached:
             inputs = [
