@@ -16,13 +16,20 @@ Named = dict[str, Value]  # a kernel's inputs or outputs, by their names in its 
 
 
 def _attention(op: Op, inputs: Named, outputs: Named) -> Op:
-    """Reads only the positions that its tables name."""
-    stored = {x.name: x for name, x in inputs.items() if name.startswith("suffix_keys")}.values()
-    position = 2 * sum(x.nbytes / (x.shape[0] * x.shape[2]) for x in stored)  # keys and values
+    """The first launch reads only the positions that its table names. The second merges splits."""
+    if "pool0" not in inputs:
+        return replace(op, kind="attention merge")
+    position = inputs["pool0"].nbytes / inputs["pool0"].shape[0]
     return replace(op, bytes=inputs["queries"].nbytes + _bytes(outputs.values()), kv_bytes=position)
 
 
-_COSTS: dict[str, Callable[[Op, Named, Named], Op]] = {"attention": _attention}
+def _lora(op: Op, inputs: Named, outputs: Named) -> Op:
+    """Multiplies each row by each A and B. Spare buffers repeat the first projection's."""
+    factors = {x.name: x for name, x in inputs.items() if name[:-1] in ("a", "b")}.values()
+    return replace(op, flops=2 * inputs["x"].shape[0] * sum(x.size for x in factors))
+
+
+_COSTS: dict[str, Callable[[Op, Named, Named], Op]] = {"lora": _lora, "attention": _attention}
 
 
 def custom_kernel(name: str, inputs: Named, outputs: Named) -> Op:

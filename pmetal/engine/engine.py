@@ -170,7 +170,6 @@ class Engine:
         return self._launch(inputs, self.runner.decode(inputs, ids))
 
     def _launch(self, inputs: list[DecodeInput], logits: mx.array) -> _QueuedPass:
-        self.runner.launch()
         tokens, logprobs = sample(logits, inputs)
         mx.async_eval(tokens, logprobs)
         self._count_pass(len(logits))

@@ -45,7 +45,6 @@ class ModelRunner:
         paged = _paged_cache(network, kv_bits) if device.on_gpu() else None
         self.cache = paged or SlotCache(kv_bits)
         self.compiled = CompiledPass(network, paged, self._recur) if paged else None
-        self._hidden: list[mx.array] = []  # of the newest decode pass, until it is launched
         self._readers: list[mx.array] = []  # launched arrays that were computed from the cache
         self._prefilled: dict[Prefix, _PrefillState] = {}
         self._prefix_cache = PrefixCache(prefix_cache_bytes)
@@ -107,7 +106,7 @@ class ModelRunner:
         return logits
 
     def decode(self, inputs: list[DecodeInput], ids: mx.array) -> mx.array:
-        """Runs the inputs' tokens, concatenated in `ids`, and returns the logits after each."""
+        """Launches a pass on the inputs' tokens, concatenated in `ids`. Returns lazy logits."""
         self._gather_states([item.seq for item in inputs])
         spans = [Span(x.seq.prefix.prompt, x.seq.prefix.length + x.start, x.count) for x in inputs]
         tokens, rows = len(ids), self.rows(len(ids))
@@ -120,19 +119,10 @@ class ModelRunner:
         else:
             assert self.compiled
             hidden = self.compiled(embedded, self.cache.begin_pass(inputs, rows))
-        self._hidden = [hidden]
+        self._wait_for_readers()  # meanwhile the last pass's head keeps the device busy
+        mx.async_eval(hidden, self.arrays)
+        self._readers = [hidden]
         return self.network.head(hidden[:tokens])
-
-    def launch(self) -> None:
-        """Starts the newest decode pass on the device, as far as the head.
-
-        MLX writes the cache in place only if no launch that reads it is unfinished. Otherwise it
-        copies the cache. So this first waits for the last pass's blocks, and meanwhile that pass's
-        head keeps the device busy.
-        """
-        self._wait_for_readers()
-        mx.async_eval(self._hidden, self.arrays)
-        self._readers, self._hidden = self._hidden, []
 
     def release(self, seq: Sequence) -> None:
         """Frees a finished sequence's KV, after adding it to the prefix cache if requested."""
@@ -151,6 +141,7 @@ class ModelRunner:
         self._prefix_cache.clear()
 
     def _wait_for_readers(self) -> None:
+        """MLX copies the cache to write to it, unless every launch that reads it has finished."""
         mx.eval(self._readers)
         self._readers = []
 

@@ -53,10 +53,8 @@ class UnbatchedRunner:
             if item.seq not in self._caches:
                 self._caches[item.seq] = copy.deepcopy(self._caches[item.seq.prefix])
             logits.append(self.network.model(token[None, None], cache=self._caches[item.seq])[0])
+        mx.async_eval(logits, self.arrays)
         return mx.concatenate(logits)
-
-    def launch(self) -> None:
-        mx.async_eval(self.arrays)
 
     def release(self, seq: Sequence) -> None:
         self._caches.pop(seq, None)

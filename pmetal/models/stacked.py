@@ -66,7 +66,8 @@ class _Stack:
         if len(bases) > 1:
             self.linear = copy.copy(bases[0])
             for key in bases[0].parameters():
-                whole = self.linear[key] = join([base[key] for base in bases])
+                whole = self.linear[key] = mx.concatenate([base[key] for base in bases])
+                mx.eval(whole)
                 for base, (start, end) in zip(bases, itertools.pairwise(self.edges), strict=True):
                     base[key] = whole[start:end]
                     self._views.append((base, key, base[key]))
@@ -107,10 +108,6 @@ class _SharedCall:
             adapted[n] if n in adapted else base[:, start:end]
             for n, (start, end) in enumerate(itertools.pairwise(edges))
         ]
-
-
-def join(weights: list[mx.array]) -> mx.array:
-    return mx.concatenate(weights)
 
 
 def _base(layer: nn.Module) -> nn.Module:

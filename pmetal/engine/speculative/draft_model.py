@@ -57,7 +57,6 @@ class ModelDrafter:
         while (backlog := len(seq.ids) - read - 1) > 1:
             count = min(backlog, self._chunk)
             self._decode([DecodeInput(seq, read, count)], seq.ids[read : read + count])
-            mx.eval(self._runner.arrays)  # the logits are not needed, so they stay lazy
             read += count
         return seq.ids[read:]
 
