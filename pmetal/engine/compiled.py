@@ -37,7 +37,7 @@ class CompiledPass:
         self.traces = 0
         self._trainable: list[tuple[nn.Module, str]] = []
         self._constants: list[object] = []
-        self._compiled = functools.lru_cache(_KEPT_LAYOUTS)(self._compile)
+        self._compiled: Any = functools.lru_cache(_KEPT_LAYOUTS)(self._compile)
 
     def refresh(self) -> None:
         """Drops the traces if anything but the trainable weights' values has changed."""

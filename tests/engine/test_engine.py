@@ -92,6 +92,7 @@ def test_sequences_join_and_leave_while_it_runs_without_changing_the_others(fami
     assert engine.runner.nbytes == 0
 
 
+@pytest.mark.usefixtures("on_cpu")  # a GPU's cache is rounded up to pages
 def test_the_byte_budget_bounds_the_cache():
     token_bytes = 2 * 2 * 2 * 32 * 4
     engine = tiny_engine(tiny_policy(), kv_bytes=80 * token_bytes, token_bytes=token_bytes)
@@ -99,6 +100,18 @@ def test_the_byte_budget_bounds_the_cache():
     assert 40 * token_bytes < engine.counts.kv_bytes <= 80 * token_bytes
 
 
+@pytest.mark.usefixtures("on_cpu")
+def test_a_sequence_that_takes_a_freed_slot_does_not_resize_the_cache():
+    engine, shapes = tiny_engine(tiny_policy(), STOPS, max_seqs=4), set()
+    for request in requests([5], size=16):
+        engine.submit(request)
+    while engine.scheduler.waiting:
+        engine.step()
+        shapes.add(engine.runner.arrays[-1].shape)
+    assert len(shapes) == 2  # the prompt's alone, and then the completions'
+
+
+@pytest.mark.usefixtures("on_cpu")  # a GPU's cache is rounded up to pages
 def test_a_group_keeps_one_copy_of_its_prompt():
     def kv_bytes(size):
         engine = tiny_engine(tiny_policy())
@@ -155,6 +168,7 @@ def test_a_later_turn_prefills_only_what_is_new(family):
 
 
 @pytest.mark.parametrize("length", [270, pytest.param(4000, marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("on_cpu")  # a GPU's cache is rounded up to pages
 def test_a_long_rollout_keeps_no_larger_graph_than_a_short_one(length):
     engine = tiny_engine(tiny_policy("qwen3_5", lora=False))  # with both KV and recurrent state
     seq = engine.submit(requests([5], 1, max_tokens=length + 5)[0])

@@ -119,6 +119,7 @@ def test_the_config_alone_gives_the_loaded_models_sizes(tmp_path, family, bits, 
 
 
 @pytest.mark.parametrize(("family", "bits"), [("qwen3", None), ("qwen2", 4), ("qwen3_5", 8)])
+@pytest.mark.usefixtures("on_cpu")  # a GPU's cache is rounded up to pages
 def test_a_token_costs_what_the_cache_stores(family, bits):
     folder = tiny.checkpoint(family)
     settings = settings_for(folder, grpo_kv_bits=bits)
