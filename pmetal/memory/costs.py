@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pmetal.engine.scheduler import Budget
 from pmetal.memory.shape import BlockShape, ModelShape
 from pmetal.models.head import LOGIT_ROWS
+from pmetal.ops import device
+from pmetal.ops.attention import PAGE
 from pmetal.ops.causal import is_fused, unfused_scores
 
 _FUSED_QUERIES = 1024  # the queries whose scores a fused backward pass is assumed to hold
@@ -160,7 +162,7 @@ class RolloutCost:
 
     def paused(self, seqs: int) -> float:
         """Counts the unfinished sequences that partial rollouts keep through the other phases."""
-        return self.storage(seqs) if self.lag else 0
+        return self.storage(seqs) + self._spare_pages(seqs) if self.lag else 0
 
     def peak(self, seqs: int) -> int:
         policy, prompt = self.models[0], self.batch.prompt_tokens
@@ -172,7 +174,14 @@ class RolloutCost:
             prefill += 3 * chunk * policy.vocab * policy.width
         layers = max(1, sum(block.kv > 0 for block in policy.blocks))
         growing = self.storage(seqs) * min(0.25, 4 / layers)  # the layers that a resize is copying
-        return int(self.storage(seqs) + max(prefill, growing))
+        return int(self.storage(seqs) + max(prefill + self._spare_pages(seqs), growing))
+
+    def _spare_pages(self, seqs: int) -> float:
+        """A GPU's cache rounds prompts and completions up to pages, and its pool by a sixteenth."""
+        if not device.on_gpu() or self.models[0].is_unbatched:
+            return 0
+        owners = seqs + min(seqs, self.batch.groups * (1 + self.lag))
+        return (owners + 1) * PAGE * self.token_bytes() + self.storage(seqs) / 16
 
 
 def _activations(model: ModelShape) -> int:
