@@ -33,8 +33,8 @@ class _PrefillState:
 class ModelRunner:
     """Runs batched forward passes in which the sequences of one prompt share that prompt's KV.
 
-    With the attention kernel, the KV cache is paged and decode passes are compiled. Without it, as
-    on a CPU, each prompt and sequence has a contiguous slot.
+    With the attention kernel, the KV cache is paged, and decode passes are compiled and stack their
+    projections. Without it, as on a CPU, each prompt and sequence has a contiguous slot.
     """
 
     def __init__(
@@ -72,10 +72,9 @@ class ModelRunner:
 
     def begin(self, prefix: Prefix) -> int:
         """Returns how many prompt tokens are already computed, or found in the prefix cache."""
-        if not self._prefilled:  # while nothing ran, an adapter may have been added or removed
+        if self.compiled and not self._prefilled:  # the model may have changed while nothing ran
             self.network.projections.refresh()
-            if self.compiled:
-                self.compiled.refresh()
+            self.compiled.refresh()
         if prefix not in self._prefilled:
             self._prefilled[prefix] = _PrefillState(
                 *self._prefix_cache.find(prefix.prompt.ids[:-1])

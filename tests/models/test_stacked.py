@@ -28,6 +28,7 @@ def test_a_stack_may_have_layers_with_no_adapter():
     policy = tiny_policy(lora=False)
     policy.add_lora(4, 8, "q_proj v_proj up_proj", 0)
     policy.set_weights({name: x + 0.02 for name, x in policy.weights.items()})
+    policy.network.projections.refresh()
     assert gap(policy, finish(tiny_engine(policy), requests(size=1))).max() < 1e-4
 
 
@@ -36,4 +37,5 @@ def test_layers_that_are_quantised_differently_are_left_apart():
     attention = policy.network.blocks[0].self_attn
     attention.q_proj = attention.q_proj.to_quantized(64, 4)
     attention.k_proj = attention.k_proj.to_quantized(32, 8)
+    policy.network.projections.refresh()
     assert gap(policy, finish(tiny_engine(policy), requests(size=1))).max() < 1e-4
