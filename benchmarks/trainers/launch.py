@@ -21,8 +21,8 @@ _MLX = (
     "mlx[cpu]==0.32.5; sys_platform == 'linux'",
     "scipy-openblas32; sys_platform == 'linux'",
     "mlx-lm==0.32.2",
-    "transformers==5.27.1",
 )
+_TRANSFORMERS = "transformers==5.27.1"
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,13 @@ class Peer:
 
 
 PEERS = {
-    "mlx-lm-lora": Peer("run_mlx_lm_lora", ("mlx-lm-lora==5.10.2", *_MLX)),
-    "trl": Peer(
-        "run_trl", ("trl==1.20.0", "peft==0.22.0", "torch==2.16.0", "transformers==5.27.1")
+    "mlx-lm-lora": Peer("run_mlx_lm_lora", ("mlx-lm-lora==5.10.2", *_MLX, _TRANSFORMERS)),
+    "trl": Peer("run_trl", ("trl==1.20.0", "peft==0.22.0", "torch==2.16.0", _TRANSFORMERS)),
+    "inductive-mlxrl": Peer("run_mlxrl", ("inductive-mlxrl==0.2.4", *_MLX, _TRANSFORMERS)),
+    "unsloth": Peer(
+        "run_unsloth",
+        ("unsloth==2026.10.9", "unsloth-zoo==2026.12.13", *_MLX, "transformers==5.17.0"),
     ),
-    "inductive-mlxrl": Peer("run_mlxrl", ("inductive-mlxrl==0.2.4", *_MLX)),
 }
 TRAINERS = ("pmetal", *PEERS)
 
