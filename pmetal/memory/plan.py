@@ -91,7 +91,7 @@ class MemoryPlan:
 
     def enforce(self, wire: bool = True) -> None:
         """Sets MLX's memory limits to match the plan."""
-        device.prepare(self.peak_bytes, wire)
+        device.prepare(self.peak_bytes, wire, is_tight=self.budget_bytes < 1.25 * self.peak_bytes)
         mx.set_memory_limit(self.queue_limit_bytes)
 
     def facts(self) -> dict[str, float | bool]:

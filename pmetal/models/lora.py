@@ -9,7 +9,6 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
-from mlx_lm.tuner.lora import LoRASwitchLinear
 
 from pmetal.errors import InputError
 from pmetal.ops.adapted_linear import adapted_linear
@@ -70,14 +69,25 @@ class LoRA(nn.Module):
         return x * (noise >= mx.array(int(rate * 2**32), mx.uint32)) / (1 - rate)
 
 
-class ExpertLoRA(LoRASwitchLinear):
-    """Has no dropout: an expert's inputs are sorted, and no longer line up with their keys."""
+class ExpertLoRA(nn.Module):
+    """Has no dropout: an expert's inputs are sorted, and no longer line up with their keys.
 
-    lora_state: LoRAState
+    Its weights are laid out as in mlx-lm's own class, whose module also imports wandb.
+    """
+
+    def __init__(self, linear: nn.Module, rank: int, scale: float, lora_state: LoRAState) -> None:
+        super().__init__()
+        self.linear, self.scale, self.lora_state = linear, scale, lora_state
+        self.lora_a = mx.zeros((linear.num_experts, rank, linear.input_dims))
+        self.lora_b = mx.zeros((linear.num_experts, linear.output_dims, rank))
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
-        layer = super().__call__ if self.lora_state.enabled else self.linear
-        return layer(x, indices, sorted_indices=sorted_indices)
+        y, term = self.linear(x, indices, sorted_indices=sorted_indices), x
+        if not self.lora_state.enabled:
+            return y
+        for weight in (self.lora_a.swapaxes(1, 2), self.lora_b.swapaxes(1, 2)):
+            term = mx.gather_mm(term, weight, rhs_indices=indices, sorted_indices=sorted_indices)
+        return y + (self.scale * term).astype(x.dtype)
 
 
 def target_layers(model: nn.Module, blocks: Sequence[nn.Module], targets: str | None) -> list[str]:
@@ -120,8 +130,7 @@ def attach(
             layer = LoRA(linear, rank, scale, lora_state, path)
             inputs = layer.lora_a.shape[0]
         elif isinstance(linear, _EXPERTS):
-            layer = ExpertLoRA(linear.input_dims, linear.output_dims, linear.num_experts, rank)
-            layer.linear, layer.scale, layer.lora_state = linear, scale, lora_state
+            layer = ExpertLoRA(linear, rank, scale, lora_state)
             inputs = linear.input_dims
         else:
             raise InputError(

@@ -9,6 +9,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from pmetal.ops import cpu
+
 
 def adapted_linear(
     base: nn.Module, x: mx.array, a: mx.array, b: mx.array, scale: float
@@ -33,7 +35,7 @@ def adapted_linear(
             of_x = mx.addmm(of_low @ a.T, of_y, base.weight)
         else:
             of_x = mx.addmm(mx.vjp(base, [x], [of_y])[1][0], of_low, a.T)
-        return [of_x, x.T @ of_low, low.T @ of_y]
+        return [of_x, cpu.in_turn(x.T @ of_low), cpu.in_turn(low.T @ of_y)]
 
     function: Any = mx.custom_function(forward)
     function.vjp(backward)

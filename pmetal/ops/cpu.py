@@ -72,17 +72,20 @@ def value_and_grad(
         return mx.value_and_grad(function)(weights)
     queue: deque[Callable[[], None]] = deque()
 
-    def enqueue(_weight: mx.array, gradient: mx.array, _output: mx.array) -> mx.array:
-        queue.append(lambda: mx.eval(gradient))
-        return gradient
-
     identity: Any = mx.custom_function(lambda weight: weight)
-    identity.vjp(enqueue)
+    identity.vjp(lambda _weight, gradient, _output: in_turn(gradient))
     with queued(queue):
         results = mx.value_and_grad(lambda w: function(tree_map(identity, w)))(weights)
     while queue:
         queue.popleft()()
     return results
+
+
+def in_turn(gradient: mx.array) -> mx.array:
+    """Inside `value_and_grad`, has `gradient` evaluated before the calls that are queued later."""
+    if (queue := _queue.get()) is not None:
+        queue.append(lambda: mx.eval(gradient))
+    return gradient
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import mlx.core as mx
 import psutil
 
 from pmetal import blas
-from pmetal.ops import descriptors
+from pmetal.ops import descriptors, malloc
 
 log = logging.getLogger(__name__)
 
@@ -58,14 +58,21 @@ def blas_gflops() -> float:
     return 2 * side**3 / min(times) / 1e9
 
 
-def prepare(planned_bytes: int, wire: bool = True) -> None:
-    """Sets MLX's cache limit, the limit on open files and, on a Mac, the wired limit."""
+def prepare(planned_bytes: int, wire: bool = True, is_tight: bool = False) -> None:
+    """Sets MLX's cache limit, the limit on open files and, on a Mac, the wired limit.
+
+    If the budget `is_tight`, a CPU gives up some speed to hold as little freed memory as it can.
+    """
     mx.set_cache_limit(planned_bytes // CACHE_SHARE)
     descriptors.raise_limit()  # an episode of a task app takes two connections
     if on_gpu():
         # Wiring stops macOS from paging the weights out between passes. MLX's default is 0.
         mx.set_wired_limit(working_set_bytes() if wire else 0)
-    elif blas.load() == blas.REFERENCE:
+        return
+    if is_tight:
+        mx.set_cache_limit(planned_bytes // CACHE_SHARE // 8)
+    malloc.keep_freed_memory(not is_tight)
+    if blas.load() == blas.REFERENCE:
         _warn_of_slow_blas()
 
 
