@@ -21,6 +21,7 @@ from pmetal.models.gates import Gates
 from pmetal.models.head import Head
 from pmetal.models.lora import LoRAState
 from pmetal.models.stacked import StackedProjections
+from pmetal.ops.rope import SharedRope
 from pmetal.records import Prompt
 
 # `run(arrange, state)` calls a recurrent block. `arrange` takes a packed [tokens, ...] array to the
@@ -73,7 +74,7 @@ class PackedModel:
             self.decoder,
             self.head.layer,
         ]  # what `--train-mode full` trains
-        self._gates = Gates(model)
+        self._gates, self._rope = Gates(model), SharedRope()
         self.projections = StackedProjections(self.blocks)
         self.recurrent = [getattr(block, "is_linear", False) for block in self.blocks]
         self._windows = [
@@ -147,7 +148,12 @@ class PackedModel:
 
         if self.recurrent[layer]:
             return recur(layer, run_recurrent)[:, None]
-        with _attention_of(block, attention), self._gates.replaced(), self.lora_state.keyed(keys):
+        with (
+            _attention_of(block, attention),
+            self._gates.replaced(),
+            self._rope.replaced(),
+            self.lora_state.keyed(keys),
+        ):
             return self.call_block(layer, h, embedded, _PassThrough(embedded.positions))
 
 
