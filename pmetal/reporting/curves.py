@@ -31,6 +31,8 @@ SECTIONS = {
         Chart("dynamic_sampling/rounds", "Sampling rounds", "of dynamic sampling"),
         Chart("completions/mean_length", "Length", "mean tokens", in_terminal=True),
         Chart("completions/clipped_ratio", "Truncated", "at the token limit", is_share=True),
+        Chart("tools/call_frequency", "Tool calls", "per episode", in_terminal=True),
+        Chart("tools/failure_frequency", "Failed tool calls", is_share=True),
     ],
     "Policy": [
         Chart("entropy", "Entropy", "nats per token", in_terminal=True),

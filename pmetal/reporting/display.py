@@ -22,6 +22,7 @@ from pmetal.reporting.text import duration, figure, inert, sparkline
 _DETAILS = [
     ("completions/mean_length", "length", "{:.0f}"),
     ("completions/clipped_ratio", "truncated", "{:.0%}"),
+    ("tools/call_frequency", "calls", "{:.1f}"),
     ("kl", "kl", "{:.2g}"),
     ("entropy", "entropy", "{:.2f}"),
     ("grad_norm", "grad", "{:.3g}"),

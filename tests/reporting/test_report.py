@@ -153,15 +153,21 @@ def test_an_episodes_transcript_is_logged_and_shown_with_secrets_masked(tmp_path
     transcript = (
         {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add"}}]},
         {"role": "tool", "content": "4, by sk-0123456789"},
+        {
+            "role": "assistant",
+            "tool_calls": [{"function": {"name": "f", "arguments": {"a": "[b]"}}}],
+        },
+        {"role": "tool", "name": "f", "content": "c"},
     )
     episode = replace(scored.group.completions[0], transcript=transcript)
     with Reporter(tmp_path, WatchSettings(), RunFacts("grpo", 1)) as reporter:
         group = replace(scored.group, completions=(episode,))
         reporter.step({"step": 1}, [replace(scored, group=group)])
     logged = json.loads((tmp_path / "completions.jsonl").read_text())["transcript"]
-    assert logged == [transcript[0], {"role": "tool", "content": "4, by ***"}]
+    assert logged[:2] == [transcript[0], {"role": "tool", "content": "4, by ***"}]
     shown = report(tmp_path).stdout
     assert '"name": "add"' in shown and "tool: 4, by ***" in shown
+    assert 'assistant: calls f(a="[b]")' in shown and "tool f: c" in shown
 
 
 def test_downsampling_keeps_spikes():

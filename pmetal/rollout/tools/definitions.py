@@ -1,6 +1,7 @@
 """Loads a user's tools and environments, and describes them. This runs in a worker process."""
 
 import inspect
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ class Description:
     schemas: tuple[Message, ...]  # in OpenAI's form
     async_tools: frozenset[str]
     reward_name: str | None  # the environment's class, if it has `get_reward`
+    has_async_reward: bool
 
 
 def load_tools(specs: Sequence[Spec]) -> list[Function]:
@@ -50,7 +52,8 @@ def describe(functions: Sequence[Function], environment: Any) -> Description:
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"two tools are named {twice}. Rename one.")
     async_tools = frozenset(tool.__name__ for tool in tools if inspect.iscoroutinefunction(tool))
-    return Description(schemas, async_tools, kind if hasattr(environment, "get_reward") else None)
+    reward = getattr(environment, "get_reward", None)
+    return Description(schemas, async_tools, reward and kind, inspect.iscoroutinefunction(reward))
 
 
 def takes_environments(reward: Function) -> bool:
@@ -88,6 +91,10 @@ def _schema(tool: Function) -> Message:
     """The schema that transformers makes of a function, and so the words that TRL would show."""
     from transformers.utils.chat_template_utils import get_json_schema
 
+    # A script's function arrives without the globals that only its postponed annotations name.
+    if getattr(tool, "__module__", "") == "__main__":
+        for name in typing.__all__:
+            getattr(inspect.unwrap(tool), "__globals__", {}).setdefault(name, getattr(typing, name))
     try:
         return get_json_schema(tool)
     except Exception as error:  # evaluating a type hint may raise anything

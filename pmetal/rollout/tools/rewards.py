@@ -80,9 +80,9 @@ def in_workers(rewards: Sequence[Weighted], toolbox: Toolbox) -> list[Weighted]:
     return moved
 
 
-async def own_verdict(toolbox: Toolbox, environment: Environment) -> dict[str, Any]:
+async def own_verdict(toolbox: Toolbox, environment: Environment, is_async: bool) -> dict[str, Any]:
     """What the environment's `get_reward` gives."""
     try:
-        return asdict(await toolbox.ask(environment, ("get_reward", environment.session)))
+        return asdict(await toolbox.ask(environment, ("get_reward", environment.session), is_async))
     except CallError as error:
         return asdict(Verdict(failure=str(error)))

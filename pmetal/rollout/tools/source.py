@@ -160,8 +160,9 @@ class ToolSource(EpisodeSource):
         for function in self._task.functions:
             own = replace(group, completions=tuple(played.values()))
             verdicts[function.name] = list(map(asdict, await function.judge(own, progress, held)))
-        if name := self._toolbox.description(group.problem).reward_name:
-            verdicts[name] = await asyncio.gather(*(own_verdict(self._toolbox, e) for e in held))
+        if (described := self._toolbox.description(group.problem)).reward_name:
+            asking = (own_verdict(self._toolbox, one, described.has_async_reward) for one in held)
+            verdicts[described.reward_name] = await asyncio.gather(*asking)
         completions = list(group.completions)
         for at, (number, completion) in enumerate(played.items()):
             assert completion.tool_use

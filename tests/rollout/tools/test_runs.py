@@ -1,10 +1,20 @@
 """Whole runs with tools, on a tiny model."""
 
+import json
+import shlex
+import tomllib
+
 import pytest
 
+import pmetal
+from pmetal.commands.planning import describe_workload
+from pmetal.config.commands import GrpoSettings
+from pmetal.engine.model_runner import ModelRunner
 from pmetal.errors import InputError
+from pmetal.memory.costs import BatchShape
 from pmetal.server.tool_calls import ParsedToolCall, ToolCallParser
 from tests import tiny
+from tests.distributed.on_ranks import finish, outcome, take_runs
 from tests.rollout.tools import sample_tools
 from tests.training import runs
 
@@ -45,7 +55,7 @@ def untimed(folder):
 @pytest.mark.parametrize(
     "more",
     [
-        {"async_rewards": True},
+        {"async_rewards": True, "max_completion_length": 100},
         pytest.param({}, marks=pytest.mark.slow),
         pytest.param({"dapo": True, "max_concurrent_rollouts": 4}, marks=pytest.mark.slow),
         pytest.param({"dapo": True, "async_rewards": True}, marks=pytest.mark.slow),
@@ -69,8 +79,6 @@ def test_a_run_resumes_exactly_whatever_the_tools_timing(tmp_path, dice, more):
 @pytest.mark.slow
 @pytest.mark.parametrize("more", [{"speculative": True}, {"train_mode": "full"}], ids=str)
 def test_a_turns_kv_is_kept(tmp_path, dice, monkeypatch, more):
-    from pmetal.engine.model_runner import ModelRunner
-
     prefilled, prefill = [], ModelRunner.prefill
 
     def counting(self, chunks):
@@ -82,6 +90,29 @@ def test_a_turns_kv_is_kept(tmp_path, dice, monkeypatch, more):
     calls = 4 * runs.lines(tmp_path, "step")[0]["tools/call_frequency"]
     prompt = len(runs.lines(tmp_path, name="completions.jsonl")[0]["prompt"])
     assert calls and sum(prefilled) < prompt + 60 * calls  # a result adds 55 tokens
+
+
+@pytest.mark.slow
+def test_the_lookup_example_runs_from_warm_start_to_evaluation(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(runs.ROOT)
+    small = {"model": tiny.checkpoint("llama", num_hidden_layers=1), "max_steps": 1}
+    warm, run = tmp_path / "warm", tmp_path / "run"
+    pmetal.train(config="examples/lookup-warm.toml", output=warm, **small)
+    rows = "datasets/lookup_test.jsonl:[:2]"
+    pmetal.grpo(config="examples/lookup.toml", adapter=warm, output=run, eval_dataset=rows, **small)
+    assert "trained with tools" not in caplog.text
+    records = [json.loads((folder / "training.json").read_text()) for folder in (warm, run)]
+    assert records[0]["tools"] == records[1]["tools"] != []
+    described = json.dumps(records[0]["tools"][0]["function"])
+    assert described in runs.lines(tmp_path, name="completions.jsonl")[0]["prompt"]
+
+    with pytest.raises(InputError, match="never takes code") as refusal:
+        pmetal.evaluate(adapter=run, dataset=rows)
+    flag, path, *_ = shlex.split(str(refusal.value).partition("add: ")[2])
+    assert (flag, [path]) == ("--tools", tomllib.loads((run / "config.toml").read_text())["tools"])
+    assert pmetal.evaluate(adapter=run, dataset=rows, tools=path)["problems"] == 2
+    assert pmetal.evaluate(adapter=run, dataset=rows, tools="none")["ok"]
+    assert "trained with tools (lookup) that these prompts do not offer" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -97,3 +128,19 @@ def test_a_turns_kv_is_kept(tmp_path, dice, monkeypatch, more):
 def test_a_pairing_that_cannot_work_is_refused_at_the_start(tmp_path, more, message):
     with pytest.raises(InputError, match=message):
         runs.start(tmp_path, **DICE | more)
+
+
+def test_the_plan_gives_each_episode_room_for_a_prompt_of_its_whole_length():
+    batch, model = BatchShape(100, 50, group_size=4, groups=2), runs.model()
+    settings = GrpoSettings(model=str(model), dataset="rows.jsonl", tools=[FILE])
+    workload = describe_workload(model, settings, batch, None)
+    assert workload.rollout.batch == BatchShape(150, 50, group_size=1, groups=8)
+    assert workload.update.batch == batch and workload.is_multi_turn
+
+
+@pytest.mark.slow
+def test_two_ranks_each_run_their_own_environments(tmp_path):
+    given = DICE | {"max_completion_length": 4, "async_rewards": True, "tool_workers": 1}
+    finish(take_runs(tmp_path, 2, {"dice": ["grpo", runs.settings_for(tmp_path, **given)]}))
+    assert outcome(tmp_path, 1, "dice")["ok"] and runs.summary(tmp_path)["ranks"] == 2
+    assert [line["rewards/total/mean"] for line in runs.lines(tmp_path, "step")] == [0, 0]
