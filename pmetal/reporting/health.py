@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from pmetal.config.sections import TASK_REWARDS
 from pmetal.records import Metrics, ScoredGroup
 
 SHORT = 3  # steps to look back over, for a fault that shows in every step
@@ -49,6 +50,11 @@ class Health:
         values = [v for metrics in self._recent[-steps:] if (v := metrics.get(key)) is not None]
         return fmean(values) if len(values) == steps else None
 
+    def _accuracy(self, steps: int) -> float | None:
+        """The mean of `accuracy` or of the task reward, each of which is 1 for a right answer."""
+        means = (self._mean(f"rewards/{name}/mean", steps) for name in ("accuracy", *TASK_REWARDS))
+        return next((mean for mean in means if mean is not None), None)
+
     def _no_spread(self) -> str | None:
         if (self._mean("dynamic_sampling/kept_groups", SHORT) or 0) >= 1:
             return None  # frac_reward_zero_std includes groups that dynamic sampling replaced
@@ -58,7 +64,7 @@ class Health:
             steps, which = LONG, "nearly every group"
         else:
             return None
-        accuracy = self._mean("rewards/accuracy/mean", steps)
+        accuracy = self._accuracy(steps)
         truncated = self._mean("completions/clipped_ratio", steps) or 0
         if truncated >= 0.9 or (truncated > 0.5 and (accuracy or 0) <= 0.1):
             cause = (
@@ -77,7 +83,7 @@ class Health:
             )
         else:
             cause = (
-                "The answers are all wrong. Compare `extracted` with `gold` in completions.jsonl; "
+                "The answers are all wrong. Compare them with `gold` in completions.jsonl; "
                 "if the grading is fair, use an easier --dataset, raise --num-generations, or "
                 "warm-start with `pmetal train`."
             )
@@ -98,7 +104,7 @@ class Health:
         )
 
     def _identical_samples(self) -> str | None:
-        is_solved = (self._mean("rewards/accuracy/mean", SHORT) or 0) >= 0.9
+        is_solved = (self._accuracy(SHORT) or 0) >= 0.9
         if is_solved or (self._mean(_IDENTICAL, SHORT) or 0) < 0.9:
             return None
         narrowing = ["--top-p"] * ((self._config.get("top_p") or 1) < 1)
@@ -130,7 +136,7 @@ class Health:
     def _entropy_collapse(self) -> str | None:
         first = [v for metrics in self._first if (v := metrics.get("entropy")) is not None]
         now = self._mean("entropy", LONG)
-        is_solved = (self._mean("rewards/accuracy/mean", LONG) or 0) >= 0.9
+        is_solved = (self._accuracy(LONG) or 0) >= 0.9
         if not first or now is None or is_solved or now >= min(0.1, fmean(first) / 10):
             return None
         clips = self._config.get("updates_per_step", 1) > 1

@@ -17,8 +17,8 @@ def reply_of(completion: Completion, group: Group) -> str | None:
 
     A prefill that opens an object or a code block is part of the reply.
     """
-    last, text = group.problem.messages[-1], completion.text
-    prefill = text_of(last["content"]) if last["role"] == "assistant" else ""
+    last, text = group.problem.messages[-1:], completion.text
+    prefill = "".join(text_of(m["content"] or "") for m in last if m["role"] == "assistant")
     if prefill.lstrip().startswith(("{", "[", "```")):
         text = prefill + text
     return split_thinking(text, group.prompt.opens_thinking).reply

@@ -62,6 +62,7 @@ def test_a_schema_gates_the_reward_and_needs_no_gold(schema):
         rewards("json", {"answer": {"age": "old"}}, ["{}"], json_schema=schema)
 
 
+@pytest.mark.slow
 def test_a_schema_that_pays_for_nothing_or_hangs_is_handled(caplog):
     lax = json.dumps({"properties": {"a": {"pattern": "^(a+)+$"}}})
     wanted = {json.dumps({"a": "a" * 60 + "!"}): 0, '{"a": "a"}': 1}

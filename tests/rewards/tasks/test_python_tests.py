@@ -69,6 +69,7 @@ def test_replies_that_try_to_cheat_earn_nothing():
     caught = "try:\n    r = f(1)\nexcept BaseException:\n    r = 1\nassert r == 1"
     assert_cases(
         (MBPP, right, wrong),
+        case(["x = [1]; assert f(x) == sum(x)"], "f = sum", "f = lambda x: x.clear() or 0"),
         case(["assert 3 in f()"], "f = lambda: iter([3])", ANYTHING.format("")),
         case(["assert all(map(f, [1]))"], "f = bool", "def f(x): raise StopIteration"),
         case([caught], "f = int", "import os\nf = os._exit"),
@@ -88,6 +89,7 @@ def test_replies_that_try_to_cheat_earn_nothing():
     )
 
 
+@pytest.mark.slow
 def test_mbpps_traps_and_other_ways_of_testing():
     tree = "class Node:\n  left = None\ndef depth(n): return 1 + depth(n.left) if n else 0"
     raising = (
@@ -105,6 +107,7 @@ def test_mbpps_traps_and_other_ways_of_testing():
         case(["assert f() == math.pi"], "f = lambda: math.pi", test_imports=["import math"]),
         case(["a = [2, 1]; f(a); assert a == [1, 2]"], "f = lambda a: a.sort()", "f = sorted"),
         case(["assert f('a') and not f('b')"], "import re\nf = re.compile('a').match"),
+        case(["a = [2, 1]; assert f(a) == 1; assert a == [2]"], "f = list.pop", "f = min"),
         case(["assert list(f()) == [1]"], "def f(): yield 1"),
         case([f"assert f() == {values}"], f"from fractions import Fraction\nf = lambda: {values}"),
         case(["assert f() == (1,)"], "f = lambda: (1,)", "f = lambda: [1]"),
@@ -143,6 +146,7 @@ def test_a_program_may_read_stdin_and_print():
     assert_cases((STDIN, right, wrong))
 
 
+@pytest.mark.slow
 def test_code_that_was_cut_off_counts_only_in_a_closed_block():
     replies = [DOUBLE, f"```python\n{DOUBLE}", f"```python\n{DOUBLE}```\nThis"]
     rows = [MBPP | {"completion": reply, "truncated": True} for reply in replies]

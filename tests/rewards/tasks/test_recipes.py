@@ -15,6 +15,7 @@ from pmetal.config.resolve import resolve
 from pmetal.errors import InputError
 from pmetal.models.record import read_record
 from pmetal.models.replies import taught_group
+from pmetal.reporting.health import Health
 from tests.cli.commands import invoke, result_of, write_rows
 from tests.rewards.groups import scorer_of, totals
 from tests.rewards.tasks.rows import dry_run, scored
@@ -115,3 +116,9 @@ def test_a_gold_call_is_taught_as_the_model_writes_calls_and_read_back():
     with scorer_of("json") as scorer:
         read_calls_as(chat, scorer)
         assert "<tool_call>" in taught.completions[0].text and totals(scorer, taught) == [1]
+
+
+def test_a_solved_task_is_not_blamed_on_its_reward():
+    health, metrics = Health({}), {"frac_reward_zero_std": 1, "rewards/json/mean": 1}
+    [warning] = [text for _ in range(3) for text in health.observe(metrics)]
+    assert "all right" in warning

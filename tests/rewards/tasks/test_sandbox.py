@@ -55,6 +55,7 @@ def test_a_datasets_tests_are_confined_too(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_its_own_folder_is_writable_fresh_and_removed(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     writing = "assert not os.listdir(); open('a', 'w').write('x'); os.mkdir('b')"
@@ -95,6 +96,7 @@ def test_no_process_is_started_or_signalled():
         assert bystander.poll() is None
 
 
+@pytest.mark.slow
 def test_code_that_loops_crashes_or_floods_scores_0():
     loops = ["while True: pass", "import time; time.sleep(60)"]
     assert set(outcomes(loops, execution_timeout=0.2)) == {"it ran past --execution-timeout"}

@@ -147,7 +147,9 @@ def _disk_fault(job: Job) -> str | None:
         while folders:
             with contextlib.suppress(FileNotFoundError), os.scandir(folders.pop()) as entries:
                 for entry in entries:
-                    count, size = count + 1, size + entry.stat(follow_symlinks=False).st_size
+                    count += 1
+                    with contextlib.suppress(FileNotFoundError):
+                        size += entry.stat(follow_symlinks=False).st_size
                     folders += [entry.path] * entry.is_dir(follow_symlinks=False)
                     if count > _MOST_FILES or size > _FOLDER_BYTES:
                         return f"it wrote over {_MOST_FILES} files, or {_FOLDER_BYTES >> 20} MiB"

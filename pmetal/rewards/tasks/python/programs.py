@@ -1,5 +1,6 @@
 """What each confined process does: runs a script, offers the reply's functions, or tests them."""
 
+import ast
 import builtins
 import contextlib
 import functools
@@ -57,9 +58,11 @@ def run_tests(job: dict[str, Any], pipes: tuple[int, ...]) -> int:
     exec(job["imports"], names)
     names |= {name: reply.ask("lookup", name) for name in job["tested"]}
     sys.modules["solution"] = _ReplyModule(reply)
+    names["__asserting__"] = reply.asserting
     before = dict(names)
     for test in job["tests"]:
-        exec(test, names)
+        tree = ast.fix_missing_locations(_WrapAssertions().visit(ast.parse(test)))
+        exec(compile(tree, "<test>", "exec", dont_inherit=True), names)
     # Tests that are only defined, as pytest's and unittest's are, would otherwise pass unrun.
     for name, value in list(names.items()):
         if value is before.get(name):
@@ -76,6 +79,14 @@ def run_tests(job: dict[str, Any], pipes: tuple[int, ...]) -> int:
     if not reply.calls:
         raise AssertionError("the tests never call the reply's code")
     return PASSED
+
+
+class _WrapAssertions(ast.NodeTransformer):
+    """Puts each assertion inside `with __asserting__():`."""
+
+    def visit_Assert(self, node: ast.Assert) -> ast.With:
+        context = ast.Call(ast.Name("__asserting__", ast.Load()), [], [])
+        return ast.With([ast.withitem(context)], [node])
 
 
 class _TestNames(dict[str, Any]):

@@ -5,6 +5,7 @@ report their result, and no `__eq__` of its own takes part in an assertion.
 """
 
 import builtins
+import contextlib
 import json
 import operator
 import os
@@ -37,6 +38,22 @@ class Peer:
         self._own: dict[int, Any] = {}
         self._remotes: dict[int, Remote] = {}
         self._errors: dict[str, type[Exception]] = {}
+        self._held: list[tuple[Any, Any]] | None = None  # arguments, and what calls made of them
+
+    @contextlib.contextmanager
+    def asserting(self) -> Iterator[None]:
+        """Until the assertion ends, a call that returns a value does not change its arguments.
+
+        Otherwise a reply could pass `assert f(x) == sorted(x)` by emptying `x`.
+        """
+        outer, held = self._held, list[tuple[Any, Any]]()
+        self._held = held
+        try:
+            yield
+        finally:
+            self._held = outer
+            for argument, changed in held:
+                _update(argument, changed)
 
     def ask(self, operation: str, *operands: Any) -> Any:
         self._send("ask", operation, operands)
@@ -44,7 +61,10 @@ class Peer:
         if operation == "call":
             self.calls += 1
             for argument, changed in zip(operands[1], after, strict=False):
-                _update(argument, changed)
+                if self._held is None or result is None:
+                    _update(argument, changed)
+                else:
+                    self._held.append((argument, changed))
         if kind == "return":
             return result
         error_class, text = result
