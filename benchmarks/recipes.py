@@ -25,11 +25,14 @@ def run(command: str, config: Path, folder: Path, *flags) -> dict:
     return json.loads(summary.read_text())
 
 
-def run_recipe(name: str, seed: int, output: Path, flags: tuple[str, ...]) -> dict:
+def run_recipe(
+    name: str, seed: int, model: str | None, output: Path, flags: tuple[str, ...]
+) -> dict:
     examples, folder = ROOT / "examples", output / f"{name}-seed-{seed}"
-    warm_start, flags = None, ("--seed", str(seed), *flags)
+    shared = ("--seed", str(seed), *(("--model", model) if model else ()))
+    warm_start, flags = None, (*shared, *flags)
     if (config := examples / f"{name}-warm.toml").is_file():
-        warm_start = run("train", config, folder / "warm-start", *flags[:2])
+        warm_start = run("train", config, folder / "warm-start", *shared)
         flags += ("--adapter", str(folder / "warm-start"))
     summary = run("grpo", examples / f"{name}.toml", folder / "grpo", *flags)
     result = {"recipe": name, "seed": seed, "warm_start": warm_start, "grpo": summary}
@@ -43,12 +46,13 @@ def run_recipe(name: str, seed: int, output: Path, flags: tuple[str, ...]) -> di
 @click.option(
     "--output", default="output/recipes", show_default=True, type=click.Path(path_type=Path)
 )
+@click.option("--model", help="Default: the one that the recipe names.")
 @click.argument("flags", nargs=-1)
-def main(names, seeds, output, flags):
+def main(names, seeds, model, output, flags):
     print("| Recipe | Seed | Before | After | p | Seconds |\n|---|--:|--:|--:|--:|--:|")
     for name in names:
         for seed in seeds:
-            summary = run_recipe(name, seed, output.absolute(), flags)
+            summary = run_recipe(name, seed, model, output.absolute(), flags)
             held_out, compared = summary["held_out"], summary["held_out_comparison"]
             sides = (
                 "{:.2f} [{:.2f}, {:.2f}]".format(held_out[side], *compared[f"interval_{side}"])
