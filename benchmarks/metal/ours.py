@@ -39,18 +39,20 @@ def decoding(
     kv_bits: int | None = None,
     spare: int = 1,
 ) -> Engine:
-    """Returns an engine whose next step decodes `rows` sequences of nearly `length` tokens.
+    """Returns an engine whose next step decodes `rows` sequences, the longest of nearly `length`.
 
-    They go on for at least `spare` steps.
+    They are what is left of a whole step, whose KV cache they keep. They go on for `spare` steps.
     """
-    engine = new_engine(policy, rows, kv_bits)
-    limit = max(work.max_tokens, length + spare)
-    seqs = [engine.submit(Request(work.prompt(n % work.prompts), n, limit)) for n in range(rows)]
+    count, limit = max(rows, work.completions), max(work.max_tokens, length + spare)
+    engine = new_engine(policy, count, kv_bits)
+    seqs = [engine.submit(Request(work.prompt(0), n, limit)) for n in range(count)]
     while not all(seq.ids for seq in seqs):
         engine.step()
-    for seq in seqs:
-        seq.ids += [0] * (length - 4)
-    engine.step()  # this pass also sizes the KV cache
+    for seq in seqs[rows:]:
+        engine.cancel(seq)
+    for n, seq in enumerate(seqs[:rows]):
+        seq.ids += [0] * ((min(length, work.median_tokens) if n else length) - 4)
+    engine.step()  # this pass takes their pages
     return engine
 
 

@@ -57,7 +57,7 @@ class Schedule:
 
 def narrow(shape: Shape) -> Shape:
     """Returns a model that is quick to trace, whose one layer has the KV cache of `shape`'s."""
-    return replace(shape, layers=1, hidden=64, mlp=64, vocab=256, is_4bit=False)
+    return replace(shape, layers=1, hidden=8 * shape.heads, mlp=64, vocab=256, is_4bit=False)
 
 
 def on_policy(tracer: Tracer, shape: Shape, work: Workload) -> Schedule:

@@ -80,7 +80,7 @@ class Tracer:
     def evaluate(self, *trees: Any) -> None:
         began = time.thread_time()
         arrays = [x for x in arrays_in(trees) if not isinstance(x, Known)]
-        if self._ops is not None and arrays and self._only_if():
+        if arrays and self._is_recording:
             primitives = graph_of([*arrays, *self._take_backward()]).primitives
             self._ops += ops_of(primitives, self._stated_cost)
         for array, placeholder in zip(arrays, placeholders(arrays), strict=True):
@@ -137,6 +137,10 @@ class Tracer:
             yield
         finally:
             self._backward = backward
+
+    @property
+    def _is_recording(self) -> bool:
+        return self._ops is not None and self._only_if()
 
     def _take_backward(self) -> list[mx.array]:
         taken = list(self._backward or ())
@@ -201,7 +205,8 @@ class Tracer:
                 return _fusing_of(compiled, state)(*args, **kwargs)
             if self._is_compiling:
                 return compiled(*args, **kwargs)
-            if _are_traced(inputs):  # MLX fuses nothing under a gradient that is not compiled too
+            # MLX fuses nothing under a gradient that is not compiled too.
+            if not self._is_recording or _are_traced(inputs):
                 with self._inlining():
                     return compiled(*args, **kwargs)
             args, kwargs = _with_arrays((args, kwargs), placeholders(inputs))
