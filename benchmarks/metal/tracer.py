@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -40,6 +41,7 @@ def traced(function: Callable[["Tracer"], T], for_timing: bool = False) -> T:
     """
     tracer = Tracer()
     with contextlib.ExitStack() as stack:
+        stack.callback(_unwrap_imports)
         for patch in (*tracer.evaluation(), *(_cheap_ops() if for_timing else tracer.stand_ins())):
             stack.enter_context(mock.patch.object(*patch))
         return while_exporting(lambda: function(tracer))
@@ -106,10 +108,9 @@ class Tracer:
         yield mx, "custom_function", functools.partial(_CustomFunction, self)
         yield mx, "compile", self._compile
         fusing = functools.cache(self._fusing)  # a function that modules share stays one object
-        for module in [m for name, m in sys.modules.items() if name.startswith(_PACKAGES)]:
-            for name, value in vars(module).items():
-                if isinstance(value, _COMPILED):
-                    yield module, name, fusing(value)
+        for module, name, value in _module_attributes():
+            if isinstance(value, _COMPILED):
+                yield module, name, fusing(value)
 
     def with_gradient(self, results: T, inputs: Any, gradient: Callable[[], Any]) -> T:
         """Gives `results` a gradient that costs what `gradient` returns.
@@ -223,6 +224,7 @@ class Tracer:
                 array[...] = value
             return _with_arrays(results, fresh)
 
+        call.stands_in_for = compiled
         return call
 
     @contextlib.contextmanager
@@ -256,6 +258,18 @@ class _CustomFunction:
             return results, self._gradient(*_with_arrays(trees, placeholders(arrays_in(trees))))
 
         return self._tracer.with_gradient(results, args, gradient)
+
+
+def _module_attributes() -> list[tuple[Any, str, Any]]:
+    modules = [module for name, module in sys.modules.items() if name.startswith(_PACKAGES)]
+    return [(module, *item) for module in modules for item in vars(module).items()]
+
+
+def _unwrap_imports() -> None:
+    """Restores the compiled functions of modules that were first imported during a trace."""
+    for module, name, value in _module_attributes():
+        if inspect.isfunction(value) and hasattr(value, "stands_in_for"):
+            setattr(module, name, value.stands_in_for)
 
 
 def _fusing_of(compiled: Callable[..., Any], state: Any) -> Callable[..., Any]:

@@ -1,9 +1,12 @@
+import importlib
 import io
 import re
+import sys
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
+from mlx_lm.models import activations
 
 from benchmarks.metal.chips import ENCODE_S, LAUNCH_S, M4, M4_MAX, Op, Pipeline, Totals
 from benchmarks.metal.graph import VIEWS
@@ -107,6 +110,12 @@ def test_the_patches_end_with_the_trace():
     assert (mx.eval, mx.compile, mx.array.__float__, device.on_gpu, nn.silu) == before
     kept = traced(lambda tracer: mx.compile(lambda x: x * 3 + 1))
     assert float(kept(mx.array(2.0))) == 7
+
+
+def test_a_model_first_imported_in_a_trace_keeps_the_shared_swiglu(monkeypatch):
+    monkeypatch.delitem(sys.modules, "mlx_lm.models.olmo2", raising=False)
+    module = traced(lambda tracer: importlib.import_module("mlx_lm.models.olmo2"))
+    assert module.swiglu is activations.swiglu  # by which pmetal finds it, to replace it
 
 
 def test_a_pass_takes_the_longer_of_the_hosts_time_and_the_gpus():
