@@ -3,7 +3,7 @@
 // One threadgroup handles one row of one projection. Its threads share out the inputs for x A, and
 // then the outputs for the product with B.
 //
-//   in:  x [n, inputs] T, base [n, columns] T, scale,
+//   in:  x [n, ..., inputs] T, base [n, columns] T, scale,
 //        a0 to a2 [inputs, RANK] W, b0 to b2 [RANK, outputs] W,
 //        parts [3, 3] uint: the first column in `base`, the number of outputs (a multiple
 //        of RUN), and the outputs of the projections before it
@@ -24,7 +24,7 @@ const size_t row = threadgroup_position_in_grid.y;
 const uint part = threadgroup_position_in_grid.z;
 const auto a = part == 0 ? a0 : part == 1 ? a1 : a2;
 const auto b = part == 0 ? b0 : part == 1 ? b1 : b2;
-const uint inputs = x_shape[1];
+const uint inputs = a0_shape[0];
 const uint outputs = parts[3 * part + 1];
 
 float low[RANK];
@@ -50,7 +50,7 @@ PMETAL_UNROLL for (uint r = 0; r < RANK; r++) {
 }
 
 const auto before = base + row * uint(base_shape[1]) + parts[3 * part];
-const auto after = adapted + size_t(x_shape[0]) * parts[3 * part + 2] + row * outputs;
+const auto after = adapted + size_t(base_shape[0]) * parts[3 * part + 2] + row * outputs;
 for (uint first = me * RUN; first < outputs; first += THREADS * RUN) {
   float y[RUN];
   PMETAL_UNROLL for (uint i = 0; i < RUN; i++) y[i] = 0.0f;

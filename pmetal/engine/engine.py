@@ -81,11 +81,10 @@ class Engine:
         self.scheduler.admit()
         if not all(seq.ids for seq in self.scheduler.running):
             advanced = self._read_queued() + self._prefill()
-        elif self._speculation and self._speculation.is_on():
+        elif self._speculation and self._speculation.is_on(len(self.scheduler.running)):
             advanced = self._read_queued() or self._speculate(self._speculation)
         else:
-            earlier, self._queued = self._queued, self._queue_next()
-            advanced = self._read(earlier) if earlier else []  # overlaps with the new pass
+            advanced = self._decode_ahead()
         if not self.scheduler.running:
             self._queued = None
         self.counts.seconds += time.perf_counter() - began
@@ -128,6 +127,15 @@ class Engine:
         logits = mx.stack([self.runner.first_logits(item.seq.prefix) for item in inputs])
         return self._read(_QueuedPass(inputs, *sample(logits, inputs)))
 
+    def _decode_ahead(self) -> list[Sequence]:
+        """Queues the next pass, and reads the one before it while the device works."""
+        began, traces = time.perf_counter(), self.runner.traces
+        earlier, self._queued = self._queued, self._queue_next()
+        advanced = self._read(earlier) if earlier else []
+        if self._speculation and earlier and self._queued and self.runner.traces == traces:
+            self._speculation.record_plain(len(earlier.inputs), time.perf_counter() - began)
+        return advanced
+
     def _queue_next(self) -> _QueuedPass | None:
         """Queues a decode pass on each sequence's newest token, which may not be computed yet."""
         if self._queued is None:
@@ -155,21 +163,18 @@ class Engine:
         seqs = list(self.scheduler.running)
         if not seqs:
             return []
-        began = time.perf_counter()
-        drafts = speculation.draft(seqs, queue_is_empty=not self.scheduler.waiting)
+        began, traces = time.perf_counter(), self.runner.traces
+        drafts = speculation.draft(seqs, not self.scheduler.waiting, self.runner.rows)
         inputs = [DecodeInput(seq, len(seq.ids) - 1, 1 + len(drafts[seq])) for seq in seqs]
         ids = mx.array([token for seq in seqs for token in (seq.ids[-1], *drafts[seq])], mx.int32)
         drafted = time.perf_counter()
-        logits = self.runner.decode(inputs, ids)
-        built = time.perf_counter()
-        self._read(self._launch(inputs, logits), drafts)
-        speculation.record_pass(idle_s=built - began, pass_s=time.perf_counter() - drafted)
+        self._read(self._queue(inputs, ids), drafts)
+        pass_s = time.perf_counter() - drafted if self.runner.traces == traces else None
+        speculation.record_pass(drafted - began, pass_s)
         return seqs
 
     def _queue(self, inputs: list[DecodeInput], ids: mx.array) -> _QueuedPass:
-        return self._launch(inputs, self.runner.decode(inputs, ids))
-
-    def _launch(self, inputs: list[DecodeInput], logits: mx.array) -> _QueuedPass:
+        logits = self.runner.decode(inputs, ids)
         tokens, logprobs = sample(logits, inputs)
         mx.async_eval(tokens, logprobs)
         self._count_pass(len(logits))

@@ -62,6 +62,11 @@ class ModelRunner:
     def nbytes(self) -> int:
         return sum(x.nbytes for x in self.arrays)
 
+    @property
+    def traces(self) -> int:
+        """How many decode passes `mx.compile` has traced."""
+        return self.compiled.traces if self.compiled else 0
+
     def expect(self, seqs: Collection[Sequence]) -> None:
         """Takes the running sequences whenever some join, so that the cache can size itself."""
         self.cache.expect(seqs)

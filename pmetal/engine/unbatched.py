@@ -14,6 +14,8 @@ from pmetal.models.unbatched import UnbatchedModel
 class UnbatchedRunner:
     """Implements `ModelRunner`'s methods with mlx-lm's cache, and one model call per sequence."""
 
+    traces = 0
+
     def __init__(self, network: UnbatchedModel) -> None:
         self.network = network
         self._caches: dict[Prefix | Sequence, list[Any]] = {}

@@ -89,11 +89,11 @@ class _SharedCall:
 
     def output(self, n: int, x: mx.array) -> mx.array:
         if x is not self._input:
-            self._input, self._outputs = x, self._compute(x.flatten(0, -2))
-        return self._outputs[n].reshape(*x.shape[:-1], -1)
+            self._input, self._outputs = x, self._compute(x)
+        return self._outputs[n]
 
-    def _compute(self, rows: mx.array) -> list[mx.array]:
-        base, edges = self._stack.linear(rows), self._stack.edges
+    def _compute(self, x: mx.array) -> list[mx.array]:
+        base, edges = self._stack.linear(x.flatten(0, -2)), self._stack.edges
         adapters = {
             n: layer
             for n, layer in enumerate(self._layers)
@@ -103,9 +103,9 @@ class _SharedCall:
         if adapters:
             terms = [LoRATerm(edges[n], each.lora_a, each.lora_b) for n, each in adapters.items()]
             scale = next(iter(adapters.values())).scale
-            adapted = dict(zip(adapters, add_lora(rows, base, terms, scale), strict=True))
+            adapted = dict(zip(adapters, add_lora(x, base, terms, scale), strict=True))
         return [
-            adapted[n] if n in adapted else base[:, start:end]
+            adapted[n] if n in adapted else base[:, start:end].reshape(*x.shape[:-1], -1)
             for n, (start, end) in enumerate(itertools.pairwise(edges))
         ]
 

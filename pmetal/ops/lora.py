@@ -23,13 +23,14 @@ class LoRATerm(NamedTuple):
 
 
 def add_lora(x: mx.array, base: mx.array, terms: list[LoRATerm], scale: float) -> list[mx.array]:
-    """Returns each term's columns of `base` plus `scale * (x A) B`, for x [rows, inputs].
+    """Returns each term's columns of `base` plus `scale * (x A) B`, with x's leading axes.
 
-    The terms have one rank and one type. The result cannot be differentiated.
+    `x` is [..., inputs] and `base` is [rows, columns]. The terms have one rank and one type. The
+    result cannot be differentiated.
     """
     a = terms[0].a
     fits = (
-        len(x) <= _MOST_ROWS
+        len(base) <= _MOST_ROWS
         and a.shape[1] <= _MOST_RANK
         and x.dtype == base.dtype
         and a.size >= 8  # a smaller input would be in another address space
@@ -52,22 +53,22 @@ def fused(x: mx.array, base: mx.array, terms: list[LoRATerm], scale: float) -> l
     inputs["parts"] = mx.array(parts + parts[:1] * spare, mx.uint32)
     for n, term in enumerate(terms + terms[:1] * spare):
         inputs |= {f"a{n}": term.a, f"b{n}": term.b}
+    rows, shapes = len(base), [(*x.shape[:-1], width) for width in widths]
     (adapted,) = metal.launch(
         variant(x.dtype, terms[0].a.dtype, terms[0].a.shape[1]),
         inputs,
-        outputs={"adapted": ((len(x) * total,), x.dtype)},
+        outputs={"adapted": ((rows * total,) if starts[1:] else shapes[0], x.dtype)},
         threads=_THREADS,
-        groups=(len(x), len(terms)),
+        groups=(rows, len(terms)),
     )
-    cuts = [len(x) * start for start in starts[1:]]
-    return [y.reshape(len(x), -1) for y in (mx.split(adapted, cuts) if cuts else [adapted])]
+    outputs = mx.split(adapted, [rows * n for n in starts[1:]]) if starts[1:] else [adapted]
+    return [y.reshape(shape) for y, shape in zip(outputs, shapes, strict=True)]
 
 
 def fallback(x: mx.array, base: mx.array, terms: list[LoRATerm], scale: float) -> list[mx.array]:
-    return [
-        mx.addmm(base[:, column : column + b.shape[1]], x @ a, b, scale).astype(base.dtype)
-        for column, a, b in terms
-    ]
+    rows = x.flatten(0, -2)
+    outputs = [mx.addmm(base[:, n : n + b.shape[1]], rows @ a, b, scale) for n, a, b in terms]
+    return [y.reshape(*x.shape[:-1], -1).astype(base.dtype) for y in outputs]
 
 
 def _random_arguments(template: dict[str, Any], rows: int, full_size: bool) -> list[Any]:

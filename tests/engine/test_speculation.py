@@ -1,10 +1,12 @@
 import logging
+from dataclasses import replace
 
 import pytest
 
 from pmetal.commands.engine import build_engine, check_draft_model
 from pmetal.config.commands import ServeSettings
 from pmetal.config.sections import PromptSettings
+from pmetal.engine.compiled import padded_rows
 from pmetal.engine.model_runner import ModelRunner
 from pmetal.engine.scheduler import Budget
 from pmetal.engine.sequence import Prefix, Request, Sequence
@@ -90,16 +92,70 @@ def test_drafting_pauses_when_it_loses_time():
     assert 0 < engine.counts.drafted < 0.1 * 3 * 600
 
 
-def test_acceptance_rates_are_learnt_from_proposals_that_are_not_verified():
+def sevens(count, most=3, plain_s=1.0):
+    """Returns sequences that only ever sample 7, and a rule whose drafter knows that."""
     prompt = Prompt((1,), "")
-    seqs = [Sequence(Request(prompt, n, 99), Prefix(prompt), [7]) for n in range(16)]
-    known = [Sequence(seq.request, seq.prefix, [7] * 99) for seq in seqs]
-    speculation = Speculation(Oracle(known), 3)
-    assert not any(speculation.draft(seqs, queue_is_empty=True).values())
+    seqs = [Sequence(Request(prompt, n, 999), Prefix(prompt), [7]) for n in range(count)]
+    speculation = Speculation(Oracle([replace(seq, ids=[7] * 999) for seq in seqs]), most)
+    while not speculation.is_on(count):
+        speculation.record_plain(count, plain_s)
+    return seqs, speculation
+
+
+def run_pass(speculation, seqs, draft_s=0.0, pass_s=1.0, rows=int, right=True):
+    drafts = speculation.draft(seqs, True, rows)
     for seq in seqs:
-        seq.ids.append(7)
-    speculation.record_pass(idle_s=0, pass_s=1)
-    assert all(speculation.draft(seqs, queue_is_empty=True).values())
+        seq.ids += [7, *drafts[seq]] if right else [8]
+    speculation.record_pass(draft_s, pass_s)
+    return sum(map(len, drafts.values()))
+
+
+def test_acceptance_rates_are_learnt_from_proposals_that_are_not_verified():
+    seqs, speculation = sevens(16)
+    assert [run_pass(speculation, seqs) for _ in range(2)] == [0, 16]
+
+
+def test_a_draft_takes_the_place_of_padding_however_unlikely_it_is():
+    seqs, speculation = sevens(17)
+    assert run_pass(speculation, seqs, rows=padded_rows) == 24 - 17
+
+
+@pytest.mark.parametrize(("draft_s", "drafted"), [(0.001, 8), (0.9, 1)])
+def test_a_slow_drafter_is_asked_for_fewer_tokens(draft_s, drafted):
+    seqs, speculation = sevens(1, most=8)
+    assert [run_pass(speculation, seqs, draft_s) for _ in range(40)][-1] == drafted
+
+
+@pytest.mark.parametrize(("draft_s", "retries"), [(0.001, True), (1.0, False)])
+def test_a_cheap_drafter_that_lost_time_in_a_full_batch_is_tried_in_a_thin_one(draft_s, retries):
+    seqs, speculation = sevens(32)
+    while speculation.is_on(32):
+        run_pass(speculation, seqs, draft_s, pass_s=1.5, right=False)
+
+    def is_on_after_some_passes(count):
+        for _ in range(5):
+            speculation.is_on(count)
+            speculation.record_plain(count, 1.0)
+        return speculation.is_on(count)
+
+    assert not is_on_after_some_passes(20)
+    assert is_on_after_some_passes(8) == retries
+
+
+def test_a_pass_that_was_traced_is_not_held_against_drafting():
+    seqs, speculation = sevens(2)
+    for _ in range(20):
+        run_pass(speculation, seqs, draft_s=50.0, pass_s=None)
+    assert speculation.is_on(2)
+
+
+def test_it_drafts_when_the_drafts_are_right():
+    policy, asked = tiny_policy(), requests([5], size=1, max_tokens=200)
+    engine = tiny_engine(
+        policy, speculation=Speculation(Oracle(finish(tiny_engine(policy), asked)), 3)
+    )
+    finish(engine, asked)
+    assert engine.counts.accepted > 0
 
 
 def test_the_lookup_index_is_bounded():

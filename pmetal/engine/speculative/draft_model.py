@@ -26,7 +26,7 @@ class ModelDrafter:
         room = {seq: count for seq, count in zip(seqs, most, strict=True) if count}
         guesses: dict[Sequence, list[DraftToken]] = {seq: [] for seq in seqs}
         self._runner.expect(seqs)
-        uncached = {seq: self._catch_up(seq) for seq in room}
+        uncached = self._catch_up(list(room))
         while uncached:
             inputs = [
                 DecodeInput(seq, len(seq.ids) + len(guesses[seq]) - len(ids), len(ids))
@@ -48,17 +48,24 @@ class ModelDrafter:
         self._cached.pop(seq, None)
         self._runner.release(seq)
 
-    def _catch_up(self, seq: Sequence) -> list[int]:
+    def _catch_up(self, seqs: list[Sequence]) -> dict[Sequence, list[int]]:
         """Brings the draft model's KV cache nearly up to date, and returns the ids it lacks."""
-        while left := seq.prefix.length - self._runner.begin(seq.prefix):
-            self._runner.prefill([(seq.prefix, min(left, self._chunk))])
-        read, guessed = self._cached.get(seq, (0, []))
-        read += shared_length(guessed, seq.ids[read:-1])
-        while (backlog := len(seq.ids) - read - 1) > 1:
-            count = min(backlog, self._chunk)
-            self._decode([DecodeInput(seq, read, count)], seq.ids[read : read + count])
-            read += count
-        return seq.ids[read:]
+        for prefix in dict.fromkeys(seq.prefix for seq in seqs):
+            while left := prefix.length - self._runner.begin(prefix):
+                self._runner.prefill([(prefix, min(left, self._chunk))])
+        read = {}
+        for seq in seqs:
+            cached, guessed = self._cached.get(seq, (0, []))
+            read[seq] = cached + shared_length(guessed, seq.ids[cached:-1])
+        while behind := [seq for seq in seqs if len(seq.ids) - read[seq] > 2]:
+            inputs, ids = [], []
+            for seq in behind:
+                if count := min(len(seq.ids) - read[seq] - 1, self._chunk - len(ids)):
+                    inputs.append(DecodeInput(seq, read[seq], count))
+                    ids += seq.ids[read[seq] : read[seq] + count]
+                    read[seq] += count
+            self._decode(inputs, ids)
+        return {seq: seq.ids[read[seq] :] for seq in seqs}
 
     def _decode(self, inputs: list[DecodeInput], ids: list[int]) -> mx.array:
         return self._runner.decode(inputs, mx.minimum(mx.array(ids), self._vocab - 1))

@@ -1,22 +1,27 @@
-"""Decides how many tokens to draft, from their measured cost and acceptance rate.
+"""Decides when to draft and how many tokens, from their measured cost and acceptance rate.
 
-A forward pass is modelled as taking `fixed + each * positions` seconds. Verifying a draft token
-costs `each`. Accepting one saves `each`, plus its sequence's share of `fixed`. The sequences with
-the most tokens left get the largest shares, because they decide how many passes remain.
+Accepting a draft token saves its own row in a later pass, and its sequence's share of that pass's
+fixed cost. The sequences with the most tokens left get the largest shares, because they decide how
+many passes remain. So drafts are worth most when few sequences are left, and that is also when a
+GPU verifies them almost free.
 """
 
+import itertools
 import math
+import operator
+import statistics
 from collections import defaultdict, deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
-
 from pmetal.engine.sequence import Sequence
+from pmetal.engine.speculative.pass_cost import PassCost, fit_cost
 
+_PLAIN_PASSES = 3  # are timed before drafting starts, and again whenever the batch has halved
 _WINDOW = 8  # drafting pauses if it has lost time over this many passes
-_LONGEST_PAUSE = 512  # passes
+_PATIENCE = 2  # or has lost the time of this many plain passes
+_REST = 64  # a pause lasts this many times the time that was lost
 _LAG_SCALE = 6.0  # a sequence this many tokens ahead gets 1/e of the slowest one's share
 # The prior acceptance rate is low. That does not slow learning, because a proposal that is not
 # verified is still compared with the sampled token.
@@ -45,44 +50,74 @@ class Speculation:
 
     def __init__(self, drafter: Drafter, most: int) -> None:
         self.drafter, self._most = drafter, most
+        self._depth = 1  # the tokens that the drafter is asked for
         self._acceptance: defaultdict[Hashable, tuple[float, float]] = defaultdict(lambda: _PRIOR)
-        self._timings: deque[tuple[int, float]] = deque(maxlen=64)  # positions, seconds
+        self._times: deque[tuple[int, float]] = deque(maxlen=32)  # rows and seconds, with drafts
+        self._plain: deque[float] = deque(maxlen=2 * _PLAIN_PASSES - 1)  # seconds of plain passes
+        self._plain_seqs = 0  # in the last of those
         self._drafts: list[_Draft] = []
-        self._gains: list[float] = []  # the seconds that each recent pass saved
-        self._pause, self._next_pause = 0, 4 * _WINDOW
+        self._rows = 0
+        self._plain_s = 0.0  # what the pass in progress would take without drafts
+        self._gains: list[float] = []  # the seconds that each pass since the last pause saved
+        self._pause_s = 0.0
+        self._retry_seqs = 0  # a pause ends early when the batch has shrunk to this
 
-    def is_on(self) -> bool:
-        """Says whether to draft in this pass. Call it once a pass, since it counts down a pause.
+    def is_on(self, seqs: int) -> bool:
+        """Says whether to draft in a pass of this many sequences.
 
-        During a pause the engine decodes one token ahead, which it cannot do while drafting.
+        Otherwise the engine decodes one token ahead, which it cannot do while drafting.
         """
-        self._pause = max(0, self._pause - 1)
-        return not self._pause
+        if not self._plain_seqs / 2 < seqs < 2 * self._plain_seqs:
+            self._plain.clear()
+        if seqs <= self._retry_seqs:
+            self._pause_s = 0.0
+        return self._pause_s <= 0 and len(self._plain) >= _PLAIN_PASSES
 
-    def draft(self, seqs: list[Sequence], queue_is_empty: bool) -> dict[Sequence, list[int]]:
-        """Returns each sequence's draft tokens whose expected saving exceeds their cost."""
-        fixed, each = self._costs()
+    def record_plain(self, seqs: int, seconds: float) -> None:
+        """Notes the time of a pass without drafts, which is the time that drafting has to beat."""
+        self._plain.append(seconds)
+        self._plain_seqs = seqs
+        self._pause_s -= seconds
+
+    def draft(
+        self, seqs: list[Sequence], queue_is_empty: bool, rows: Callable[[int], int]
+    ) -> dict[Sequence, list[int]]:
+        """Returns the draft tokens whose expected saving most exceeds their cost.
+
+        `rows` gives the rows of a pass of so many tokens. A draft in place of padding is free.
+        """
+        cost = self._cost(len(seqs))
+        self._plain_s = self._plain_seconds() + cost.each * (len(seqs) - self._plain_seqs)
+        fixed = max(0.0, self._plain_s - cost.each * len(seqs))
         behind = max(seq.remaining for seq in seqs)
-        lags = [
-            math.exp((seq.remaining - behind) / _LAG_SCALE) if queue_is_empty else 1 for seq in seqs
-        ]
-        guesses = self.drafter.propose(seqs, [min(self._most, seq.remaining - 1) for seq in seqs])
+        # Far from the limit, it is the stop token that decides which sequence ends last.
+        scale = max(_LAG_SCALE, behind / 4) if queue_is_empty else math.inf
+        lags = [math.exp((seq.remaining - behind) / scale) for seq in seqs]
+        guesses = self.drafter.propose(seqs, [min(self._depth, seq.remaining - 1) for seq in seqs])
+
         self._drafts = []
         for seq, lag, guessed in zip(seqs, lags, guesses, strict=True):
-            worth = each + fixed * lag / sum(lags)
-            chances = np.cumprod([self._chance(guess) for guess in guessed])
-            count = int((chances * worth > each).sum())
-            self._drafts.append(_Draft(seq, len(seq.ids), guessed, count, worth))
+            worth = cost.each + fixed * lag / sum(lags)
+            chances = itertools.accumulate(map(self._chance, guessed), operator.mul)
+            savings = [worth * chance for chance in chances]
+            self._drafts.append(_Draft(seq, len(seq.ids), guessed, savings, worth))
+
+        # A sequence's savings fall from token to token, so the best n of all are leading tokens.
+        ranked = sorted(((x, d) for d in self._drafts for x in d.savings), key=lambda x: -x[0])
+        totals = list(itertools.accumulate((saving for saving, _ in ranked), initial=0.0))
+        best = max(range(len(totals)), key=lambda n: totals[n] - cost.seconds(rows(len(seqs) + n)))
+        for _, draft in ranked[:best]:
+            draft.count += 1
+        self._rows = rows(len(seqs) + best)
         return {d.seq: [guess.token for guess in d.guesses[: d.count]] for d in self._drafts}
 
-    def record_pass(self, idle_s: float, pass_s: float) -> None:
-        """Updates the cost and acceptance estimates after a pass, and decides whether to pause.
+    def record_pass(self, draft_s: float, pass_s: float | None) -> None:
+        """Updates the estimates after a pass with drafts, and decides whether to pause.
 
-        `idle_s` is how long the device waited while the host drafted and built the pass.
+        `pass_s` is None if the pass was traced, and so took far longer than it will again.
         """
-        self._timings.append((sum(1 + draft.count for draft in self._drafts), pass_s))
-        each, gain = self._costs()[1], -idle_s
-        for draft in self._drafts:
+        drafts, self._drafts, saved = self._drafts, [], 0.0
+        for draft in drafts:
             written = draft.seq.ids[draft.start :]
             for guess, token in zip(draft.guesses, written, strict=False):  # unverified ones too
                 right, tried = self._acceptance[guess.evidence]
@@ -90,37 +125,46 @@ class Speculation:
                     right * 0.99 + (guess.token == token),
                     tried * 0.99 + 1,
                 )
-            gain += (len(written) - 1) * draft.worth - draft.count * each
-        self._drafts = []
+            saved += (len(written) - 1) * draft.worth
+        if pass_s is None:
+            return
+        self._times.append((self._rows, pass_s))
+        self._gains.append(saved + self._plain_s - draft_s - pass_s)
+        if len(self._gains) > 1:  # in its first pass, the drafter also read all that it had missed
+            self._adapt_depth(drafts, draft_s)
+            self._pause_if_losing(drafts, draft_s)
 
-        self._gains.append(gain)
-        if len(self._gains) >= _WINDOW and sum(self._gains) < 0:
-            self._pause, self._gains = self._next_pause, []
-            self._next_pause = min(2 * self._next_pause, _LONGEST_PAUSE)
-        elif len(self._gains) == 4 * _WINDOW:  # recent savings offset a short run of losses
-            self._gains, self._next_pause = self._gains[2 * _WINDOW :], 4 * _WINDOW
+    def _adapt_depth(self, drafts: list["_Draft"], draft_s: float) -> None:
+        """A draft model takes a pass for each token, which the last one has to pay for."""
+        saving = sum(sum(draft.savings[self._depth - 1 :]) for draft in drafts)
+        ratio = saving * self._depth / max(draft_s, 1e-9)
+        self._depth = min(max(1, self._depth + (ratio > 1.5) - (ratio < 1)), self._most)
+
+    def _pause_if_losing(self, drafts: list["_Draft"], draft_s: float) -> None:
+        recent = self._gains[1:][-4 * _WINDOW :]  # earlier savings offset a short run of losses
+        if sum(recent) < (0 if len(recent) >= _WINDOW else -_PATIENCE * self._plain_s):
+            lost = max(-sum(self._gains), -sum(recent), _PLAIN_PASSES * self._plain_s / _REST)
+            self._pause_s, self._gains = _REST * lost, []
+            # A thinner batch makes verifying cheaper, but not drafting.
+            is_cheap = 2 * draft_s < sum(sum(draft.savings) for draft in drafts)
+            self._retry_seqs = len(drafts) // 2 if is_cheap else 0
 
     def _chance(self, guess: DraftToken) -> float:
         right, tried = self._acceptance[guess.evidence]
         return _DISCOUNT * right / tried
 
-    def _costs(self) -> tuple[float, float]:
-        """Fits `fixed` and `each` to the recent passes, with a prior ratio of 16 to 1."""
-        if not self._timings:
-            return 16.0, 1.0
-        positions, seconds = np.array(self._timings).T
-        size, time = positions.mean(), seconds.mean()
-        prior, doubt = time / (16 + size), (size / 2) ** 2
-        spread = positions - size
-        each = (spread @ (seconds - time) + doubt * prior) / (spread @ spread + doubt)
-        each = min(max(each, prior / 8), time / size)
-        return time - each * size, each
+    def _plain_seconds(self) -> float:
+        return statistics.median(self._plain)
+
+    def _cost(self, seqs: int) -> PassCost:
+        return fit_cost(self._times or [(seqs, self._plain_seconds())])
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Draft:
     seq: Sequence
     start: int
     guesses: list[DraftToken]
-    count: int  # how many of them the pass verifies
+    savings: list[float]  # the seconds that verifying each guess is expected to save
     worth: float  # the seconds that each accepted token saves
+    count: int = 0  # how many of the guesses the pass verifies
