@@ -146,7 +146,9 @@ class Replay:
             one = replace(one, overlapped=False) if number else one  # a drafter waits for each
             seconds = passes.decode(one, chip).seconds
             clock.launch(min(seconds, self._host_s[number]), seconds)
-            return decode(inputs, *args)
+            logits = decode(inputs, *args)
+            runner.compiled.traces = 0  # the tracer runs a compiled function anew at every call
+            return logits
 
         def timed_prefill(chunks: list[Any]) -> None:
             tokens = sum(count for _, count in chunks)

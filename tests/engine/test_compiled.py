@@ -2,19 +2,20 @@
 
 import logging
 from dataclasses import replace
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from pmetal.engine import compiled, paged_cache
+from pmetal.engine import compiled, model_runner, paged_cache
 from pmetal.engine.compiled import padded_rows
 from pmetal.engine.sequence import Request
 from pmetal.engine.slot_cache import SlotCache
 from pmetal.engine.speculative.ngram import NgramDrafter
 from pmetal.ops import attention, dispatch
 from pmetal.records import Prompt
-from tests.emulator import REAL_GPU, as_gpu
+from tests.emulator import as_gpu
 from tests.engine.eager import Eager
 from tests.engine.test_engine import STOPS, gap, requests
 from tests.engine.test_speculation import model_drafter
@@ -69,7 +70,9 @@ def test_kernels_are_checked_during_the_first_trace():
     assert engine.runner.compiled.is_compiled and gap(policy, seqs).max() < 1e-4
 
 
-@pytest.mark.parametrize("drafter", [NgramDrafter, model_drafter])
+@pytest.mark.parametrize(
+    "drafter", [NgramDrafter, pytest.param(model_drafter, marks=pytest.mark.slow)]
+)
 def test_speculation_does_not_change_its_tokens(drafter):
     policy, asked = tiny_policy(), requests([3], 2, max_tokens=6)
     expected = finish(tiny_engine(policy), asked)
@@ -135,7 +138,7 @@ def test_a_model_that_cannot_be_compiled_runs_eagerly_with_one_line(caplog):
 
 
 @pytest.mark.usefixtures("no_emulation")
-@pytest.mark.parametrize("kv_bits", [None, 8])
+@pytest.mark.parametrize("kv_bits", [None, pytest.param(8, marks=pytest.mark.slow)])
 def test_joining_leaving_and_growing_never_copy_the_cache(kv_bits, monkeypatch):
     monkeypatch.setattr(paged_cache, "_TYPICAL_TOKENS", 8)
     policy = tiny_policy()
@@ -153,17 +156,20 @@ def test_joining_leaving_and_growing_never_copy_the_cache(kv_bits, monkeypatch):
     assert engine.runner.nbytes == 0
 
 
-@pytest.mark.skipif(REAL_GPU, reason="a CPU's queue is the one that a test can hold up")
-@pytest.mark.usefixtures("no_emulation")
-def test_a_pass_is_launched_only_after_the_last_has_read_the_cache():
-    engine = tiny_engine(tiny_policy())
-    engine.submit(requests([3], 1, max_tokens=30)[0])
-    for _ in range(3):
-        engine.step()
-    before = addresses(engine)
-    for _ in range(15):  # with no wait between them
-        engine.step()
-    assert addresses(engine) == before
+def test_a_pass_is_launched_only_after_the_last_has_read_the_cache(monkeypatch):
+    """A CPU never runs a whole pass ahead, so only the order of the calls can be checked here."""
+    engine, calls = tiny_engine(tiny_policy()), []
+    spies = {
+        "eval": lambda arrays, *_: calls.extend(("wait", id(x)) for x in arrays),
+        "async_eval": lambda hidden, _: calls.append(("launch", id(hidden))),
+    }
+    engine.submit(requests([3], 1)[0])
+    engine.step()
+    monkeypatch.setattr(model_runner, "mx", SimpleNamespace(**vars(mx) | spies))
+    engine.step()
+    engine.step()
+    assert [kind for kind, _ in calls] == ["launch", "wait", "launch"]
+    assert calls[0][1] == calls[1][1]
 
 
 @pytest.mark.usefixtures("no_emulation")

@@ -112,7 +112,7 @@ def run_pass(speculation, seqs, draft_s=0.0, pass_s=1.0, rows=int, right=True):
 
 def test_acceptance_rates_are_learnt_from_proposals_that_are_not_verified():
     seqs, speculation = sevens(16)
-    assert [run_pass(speculation, seqs) for _ in range(2)] == [0, 16]
+    assert [run_pass(speculation, seqs) for _ in range(2)] == [0, 32]
 
 
 def test_a_draft_takes_the_place_of_padding_however_unlikely_it_is():
@@ -151,9 +151,8 @@ def test_a_pass_that_was_traced_is_not_held_against_drafting():
 
 def test_it_drafts_when_the_drafts_are_right():
     policy, asked = tiny_policy(), requests([5], size=1, max_tokens=200)
-    engine = tiny_engine(
-        policy, speculation=Speculation(Oracle(finish(tiny_engine(policy), asked)), 3)
-    )
+    oracle = Oracle(finish(tiny_engine(policy), asked))
+    engine = tiny_engine(policy, speculation=Speculation(oracle, 3))
     finish(engine, asked)
     assert engine.counts.accepted > 0
 

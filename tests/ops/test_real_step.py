@@ -66,7 +66,7 @@ def test_a_step_on_gsm8k_with_the_kernels_agrees_with_the_fallbacks(
     with as_gpu() as launches:
         summary, seqs, gradient = train_one_step(rows, dtype, tmp_path / "kernels")
     assert summary["ok"] and summary["kernels"] == dict.fromkeys(registry.KERNELS, "metal")
-    assert all(launches[kernel] for kernel in ("logprob", "sample", "attention"))
+    assert all(launches[kernel] for kernel in ("logprob", "sample", "attention", "lora"))
 
     with as_gpu() as launches, pytest.MonkeyPatch.context() as patch:
         patch.setattr(dispatch, "choose", lambda kernel, variant: kernel.fallback)

@@ -130,18 +130,22 @@ class Speculation:
             return
         self._times.append((self._rows, pass_s))
         self._gains.append(saved + self._plain_s - draft_s - pass_s)
+        self._adapt_depth(drafts, draft_s)
         if len(self._gains) > 1:  # in its first pass, the drafter also read all that it had missed
-            self._adapt_depth(drafts, draft_s)
             self._pause_if_losing(drafts, draft_s)
 
     def _adapt_depth(self, drafts: list["_Draft"], draft_s: float) -> None:
         """A draft model takes a pass for each token, which the last one has to pay for."""
         saving = sum(sum(draft.savings[self._depth - 1 :]) for draft in drafts)
-        ratio = saving * self._depth / max(draft_s, 1e-9)
-        self._depth = min(max(1, self._depth + (ratio > 1.5) - (ratio < 1)), self._most)
+        cost = draft_s / self._depth
+        if saving >= 1.5 * cost:
+            self._depth = min(2 * self._depth, self._most)
+        elif saving < cost:
+            self._depth = max(self._depth - 1, 1)
 
     def _pause_if_losing(self, drafts: list["_Draft"], draft_s: float) -> None:
-        recent = self._gains[1:][-4 * _WINDOW :]  # earlier savings offset a short run of losses
+        del self._gains[1 : -4 * _WINDOW]  # recent savings offset a short run of losses
+        recent = self._gains[1:]
         if sum(recent) < (0 if len(recent) >= _WINDOW else -_PATIENCE * self._plain_s):
             lost = max(-sum(self._gains), -sum(recent), _PLAIN_PASSES * self._plain_s / _REST)
             self._pause_s, self._gains = _REST * lost, []

@@ -16,6 +16,7 @@ from pmetal.models.adapter_import import read_adapter
 from pmetal.models.pack import Pack
 from pmetal.models.vision.features import FeatureCache
 from pmetal.records import Group, Problem
+from tests.emulator import as_gpu
 from tests.naive import finish, relative_error, tiny_engine
 from tests.oracles.record_vision import COMPLETION, FIXTURE
 from tests.tiny_vision import (
@@ -59,6 +60,22 @@ def test_the_sampler_agrees_with_the_trainer_when_prefills_cut_through_pictures(
     pack = Pack([(Group(Problem(""), row.request.prompt, ()), [row.turn]) for row in rows])
     sampled = [x for row in rows for x in row.logprobs]
     np.testing.assert_allclose(policy.logprobs(pack, 0.7)[0], sampled, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", pytest.param("idefics3", marks=pytest.mark.slow)])
+def test_the_compiled_pass_of_a_mac_samples_the_same(family):
+    policy, prompts = loaded(family)
+    requests = [Request(prompt, 0, 3) for prompt in prompts[:3]]
+    expected = finish(tiny_engine(policy), requests)
+    with as_gpu():
+        engine = tiny_engine(policy)
+        seqs = [engine.submit(request) for request in requests]
+        engine.step()
+        mx.enable_compile()  # only now, since the prefill has mlx-vlm's compiled functions
+        finish(engine, [])
+    assert engine.runner.traces == 1
+    for seq, other in zip(seqs, expected, strict=True):
+        assert seq.logprobs == pytest.approx(other.logprobs, abs=1e-4)
 
 
 @pytest.mark.parametrize("family", KINDS)
