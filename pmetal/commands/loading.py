@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pmetal.commands.inheriting import find_record
 from pmetal.config.commands import ModelCommandSettings
 from pmetal.config.sections import ModelSettings, PromptSettings, VisionSettings
+from pmetal.errors import InputError
 from pmetal.memory.plan import MemoryPlan
 from pmetal.models import hub, vision
 from pmetal.models.adapter import Adapter
@@ -56,7 +57,15 @@ class ModelFiles:
         own, images = settings.section(ModelSettings), settings.section(VisionSettings)
         if images.vlm:
             vision.require_extra()
-        folder = hub.locate(own.model, weights=False, trust_remote_code=own.trust_remote_code)
+        inherited = "model" not in settings.model_fields_set
+        try:
+            folder = hub.locate(own.model, weights=False, trust_remote_code=own.trust_remote_code)
+        except InputError as error:
+            if not inherited:
+                raise
+            raise InputError(
+                f"{error} That is the adapter's base model. If it is elsewhere, give --model."
+            ) from None
         prompt, context = settings.section(PromptSettings), context_length(hub.read_config(folder))
         if context and context <= prompt.max_seq_len:  # a prompt must leave room for a token
             prompt = settings.section(PromptSettings, max_seq_len=context - 1)
@@ -78,7 +87,6 @@ class ModelFiles:
             chat: Chat = VisionChat(folder, tokenizer, prompt, processor, **options)
         else:
             chat = Chat.load(folder, prompt, own.trust_remote_code, **options)
-        inherited = "model" not in settings.model_fields_set
         return cls(own, settings.quantises, folder, chat, context, record, inherited, processor)
 
     def load(self) -> Policy:

@@ -180,6 +180,8 @@ def test_a_base_that_has_been_replaced_is_refused_unless_it_is_named(tmp_path):
     flags = ("eval", "--adapter", tmp_path / "run", "-d", tmp_path / "rows.jsonl")
     assert "has changed since" in invoke(*flags, status=2).stderr
     invoke(*flags, "--model", base)
+    shutil.rmtree(base)
+    assert "give --model" in invoke(*flags, status=2).stderr
 
 
 @pytest.mark.parametrize(("rewards", "is_asked"), [([], True), (["format"], False)])
