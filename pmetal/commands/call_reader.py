@@ -24,6 +24,11 @@ def read_calls_as(chat: "Chat | None", scorer: Scorer) -> None:
             return ToolCallParser
         return functools.partial(ToolCallParser, format=detect_format(chat))
 
+    if chat is None:
+        # With no model, nothing has imported MLX yet. If the scorer's thread were the first to,
+        # the process would abort as it exits.
+        make_parser()
+
     def read(completion: Completion, group: Group, tools: Sequence[Message]) -> list[Message]:
         # A completion's text has lost its special tokens, with which some models mark a call.
         text = chat.decode(completion.turns[-1].ids) if chat else completion.text

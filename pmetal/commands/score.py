@@ -22,6 +22,7 @@ from pmetal.records import Completion, Group, Problem, Prompt, Score, Turn
 from pmetal.rewards.choice import choose_rewards
 from pmetal.rewards.scorer import Scorer
 from pmetal.rewards.tasks.catalogue import row_view
+from pmetal.rewards.tasks.json_match import GoldValue
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,8 @@ def score_saved(settings: ScoreSettings) -> list[ScoredRow]:
         settings.section(RewardSettings), has_gold=has_gold, reasoning=settings.reasoning_rewards
     )
     with Scorer(rewards) as scorer:
-        read_calls_as(None, scorer)
+        if any(isinstance(p.reference, GoldValue) and p.reference.is_calls for p, _ in rows):
+            read_calls_as(None, scorer)
         skipped = set(scorer.check([problem for problem, _ in rows], settings.skip_bad_rows))
         rows = [row for index, row in enumerate(rows) if index not in skipped]
         if not rows:

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -120,3 +122,11 @@ def test_a_prefill_is_part_of_the_object():
 def test_a_row_may_want_no_call():
     row = {"query": "Hello.", "tools": TOOLS, "answers": "[]"}
     assert_rewards("json", row, {"Hello!": 1, "": 0, tagged(call(1, 2)): 0})
+
+
+def test_scoring_tool_calls_exits_cleanly(tmp_path):
+    row = {"prompt": "Add.", "answer": [call(1, 2)], "completion": tagged(call(1, 2))}
+    write_rows(path := tmp_path / "rows.jsonl", [row])
+    command = [sys.executable, "-m", "pmetal", "score", "-d", path, "--reward", "json", "--json"]
+    ended = subprocess.run(command, capture_output=True, check=True)
+    assert json.loads(ended.stdout)["reward_mean"] == 1
