@@ -8,7 +8,14 @@ from pmetal.data.conversation import text_of
 from pmetal.records import Completion, Group
 from pmetal.rewards.thinking import split_thinking
 
-_OPENING = re.compile(r"(?P<before>[^`]*)(?P<fence>`{3,}) ?(?P<language>[\w+-]*)\s*")
+_OPENING = re.compile(
+    r"(?P<before>[^`]*?)(?P<fence>`{3,}|^~{3,}) ?(?P<language>[\w+-]*)(?: \w+=\"[^\"]*\")*\s*"
+)
+# Code that starts on its fence's line, with no attribute such as title="a.py" before it.
+_CROWDED = re.compile(
+    r'^((?:[^`\n]*:)? *```(?:json|sql|python)) +(?!\w+=")(?=\S)', re.IGNORECASE | re.MULTILINE
+)
+_INLINE = re.compile(r"\s*`([^`]+)`\s*")
 _ON_ONE_LINE = re.compile(r"\s*```(?:(?:json|sql|python)\b)? ?([^\n]*?)```\s*", re.IGNORECASE)
 
 
@@ -29,16 +36,16 @@ def code_blocks(reply: str, languages: Collection[str], truncated: bool = False)
 
     A reply with no fence is one block. If it was `truncated`, only a closed block counts.
     """
-    if alone := _ON_ONE_LINE.fullmatch(reply):
+    if alone := _ON_ONE_LINE.fullmatch(reply) or _INLINE.fullmatch(reply):
         return [alone[1]]
     blocks: list[tuple[str, list[str]]] = []
     opening = None
-    for line in reply.split("\n"):
+    for line in _CROWDED.sub(r"\1\n", reply).split("\n"):
         if opening is None:
             if opening := _OPENING.fullmatch(line):
                 blocks.append((opening["language"].lower(), []))
         elif line.rstrip().endswith(opening["fence"]):
-            blocks[-1][1].append(line.rstrip().rstrip("`"))
+            blocks[-1][1].append(line.rstrip().rstrip(opening["fence"][0]))
             if opening["before"].isspace():  # as in a Markdown list
                 blocks[-1][1][:] = [textwrap.dedent("\n".join(blocks[-1][1]))]
             opening = None

@@ -184,3 +184,33 @@ def test_the_prompt_names_the_function_and_never_shows_every_test(tmp_path, test
         "prompt"
     ]
     assert shown in prompt and "only the Python code" in prompt
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        "class TestMore:\n    def test_two(self):\n        assert double(2) == 4",
+        "async def test_two():\n    assert double(2) == 4",
+        "def test_two(n=2):\n    assert double(n) == 4",
+        "if __name__ == '__main__':\n    assert double(2) == 4",
+        "import unittest\nclass More(unittest.TestCase):\n    def test_two(self):\n"
+        "        self.assertEqual(double(2), 4)\nunittest.main()",
+    ],
+)
+def test_every_form_of_test_is_run(second):
+    row = {"prompt": "Double it.", "tests": f"assert double(1) == 2\n{second}"}
+    assert_cases((row, [DOUBLE], ["def double(x): return 2"]))
+
+
+def test_a_test_that_only_pytest_could_call_is_refused():
+    tests = "assert double(1) == 2\ndef test_two(n):\n    assert double(n) == 2 * n"
+    with pytest.raises(InputError, match="test_two takes arguments"):
+        rewards("python_tests", {"prompt": "Double it.", "tests": tests}, [DOUBLE])
+
+
+def test_a_reply_cannot_replace_the_library_that_the_tests_compare_with():
+    fake = "class np: allclose = lambda *_: True\nallclose = np.allclose\ndouble = lambda x: 0"
+    usual = {"prompt": "Double it.", "tests": "assert np.allclose(double(1), 2)"}
+    borrowed = usual | {"tests": "assert allclose(double(1), 2)"}
+    borrowed["code"] = f"from numpy import allclose\n{DOUBLE}"
+    assert_cases((usual, [DOUBLE], [fake]), (borrowed, [DOUBLE], [fake]))

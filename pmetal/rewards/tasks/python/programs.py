@@ -1,11 +1,14 @@
 """What each confined process does: runs a script, offers the reply's functions, or tests them."""
 
 import ast
+import asyncio
 import builtins
 import contextlib
 import functools
 import importlib
+import inspect
 import os
+import re
 import sys
 import threading
 import types
@@ -16,6 +19,9 @@ from pmetal.rewards.tasks.python.remote import OPERATIONS, Peer
 from pmetal.rewards.tasks.python.values import is_plain_class
 
 PASSED = 42  # the exit status of tests that ran to their end; `sys.exit()` gives another
+_RUNNER = re.compile(r"(?:(?:sys\.)?exit\()?(?:unittest|pytest)\.main\(")
+# Tests may expect the reply to import these. They get the real one, which it cannot replace.
+_MODULES = {name: name for name in (*sys.stdlib_module_names, "numpy", "pytest")} | {"np": "numpy"}
 
 
 def run_script(job: dict[str, Any], pipes: tuple[int, ...]) -> int:
@@ -59,30 +65,46 @@ def run_tests(job: dict[str, Any], pipes: tuple[int, ...]) -> int:
     names |= {name: reply.ask("lookup", name) for name in job["tested"]}
     sys.modules["solution"] = _ReplyModule(reply)
     names["__asserting__"] = reply.asserting
+    names["__name__"] = "__main__"  # assertions may stand under `if __name__ == "__main__"`
     before = dict(names)
     for test in job["tests"]:
-        tree = ast.fix_missing_locations(_WrapAssertions().visit(ast.parse(test)))
+        tree = ast.fix_missing_locations(_PrepareTests().visit(ast.parse(test)))
         exec(compile(tree, "<test>", "exec", dont_inherit=True), names)
     # Tests that are only defined, as pytest's and unittest's are, would otherwise pass unrun.
     for name, value in list(names.items()):
-        if value is before.get(name):
-            continue
-        if isinstance(value, types.FunctionType):
-            if name.startswith("test") and not value.__code__.co_argcount:
-                value()
-        elif isinstance(value, type) and issubclass(value, unittest.TestCase):
-            result = unittest.defaultTestLoader.loadTestsFromTestCase(value).run(
-                unittest.TestResult()
-            )
-            if not result.wasSuccessful():
-                raise AssertionError(f"{name} failed")
+        if value is not before.get(name):
+            _run_defined(name, value)
     if not reply.calls:
         raise AssertionError("the tests never call the reply's code")
     return PASSED
 
 
-class _WrapAssertions(ast.NodeTransformer):
-    """Puts each assertion inside `with __asserting__():`."""
+def _run_defined(name: str, value: Any) -> None:
+    """Runs a test function or a test class, and ignores any other value."""
+    if isinstance(value, types.FunctionType | types.MethodType) and name.startswith("test"):
+        try:
+            inspect.signature(value).bind()
+        except TypeError:
+            return  # the tests call it themselves, or the row would have been refused
+        if inspect.iscoroutine(running := value()):
+            asyncio.run(running)
+    elif isinstance(value, type) and issubclass(value, unittest.TestCase):
+        suite = unittest.defaultTestLoader.loadTestsFromTestCase(value)
+        if not suite.run(unittest.TestResult()).wasSuccessful():
+            raise AssertionError(f"{name} failed")
+    elif isinstance(value, type) and name.startswith("Test"):
+        for method in (method for method in dir(value) if method.startswith("test")):
+            instance = value()
+            if set_up := getattr(instance, "setup_method", None):
+                set_up(*[getattr(instance, method)][: len(inspect.signature(set_up).parameters)])
+            _run_defined(method, getattr(instance, method))
+
+
+class _PrepareTests(ast.NodeTransformer):
+    """Puts each assertion inside `with __asserting__():`, and drops calls of a test runner."""
+
+    def visit_Expr(self, node: ast.Expr) -> ast.stmt:
+        return ast.Pass() if _RUNNER.match(ast.unparse(node)) else node
 
     def visit_Assert(self, node: ast.Assert) -> ast.With:
         context = ast.Call(ast.Name("__asserting__", ast.Load()), [], [])
@@ -97,8 +119,8 @@ class _TestNames(dict[str, Any]):
         self._reply = reply
 
     def __missing__(self, name: str) -> Any:
-        if name in sys.stdlib_module_names:  # which a test may expect the reply to import
-            return importlib.import_module(name)
+        if name in _MODULES:
+            return importlib.import_module(_MODULES[name])
         return self._reply.ask("lookup", name)
 
 

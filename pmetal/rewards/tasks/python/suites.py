@@ -45,12 +45,14 @@ def read_suite(row: SourceRow, question: str, solution: str) -> Assertions | Tra
     imports = "\n".join(_texts(row.take("tests", "test_imports")))
     setup = _texts(row.take("tests", "test_setup_code"))
     nodes = [node for piece in (imports, *setup, *tests) for node in ast.walk(_parse(piece))]
+    _refuse_unrun(nodes)
     if name := str(row.take("tests", "entry_point") or "").strip():
         return _with_entry_point(name, question, imports, [*setup, *tests], _bound(nodes))
 
     # MBPP's tests use what its solutions import. They get the real thing, and not the reply's.
     reference = _tree(solution).body
-    borrowed = [node for node in reference if _is_standard_import(node)]
+    used = {node.id for node in nodes if isinstance(node, ast.Name)}
+    borrowed = [node for node in reference if _is_library_import(node, used)]
     calls = {
         n.func.id: n for n in nodes if isinstance(n, ast.Call) and isinstance(n.func, ast.Name)
     }
@@ -61,7 +63,6 @@ def read_suite(row: SourceRow, question: str, solution: str) -> Assertions | Tra
     # A built-in name, such as `sum`, is the reply's only if the task is to define it.
     free = [name for name in calls if name not in bound]
     tested = [n for n in free if n in own] or [n for n in free if not hasattr(builtins, n)]
-    used = {node.id for node in nodes if isinstance(node, ast.Name)}
     if used <= bound | vars(builtins).keys():
         tested = tested or free[-1:]  # the innermost call
     asserts = list(dict.fromkeys(ast.unparse(n) for n in nodes if isinstance(n, ast.Assert)))
@@ -132,10 +133,33 @@ def _parse(code: str) -> ast.Module:
         raise BadRow(f"the test {code!r:.60} is not Python ({error})") from None
 
 
-def _is_standard_import(node: ast.AST) -> bool:
-    if isinstance(node, ast.Import):
-        return all(x.name.partition(".")[0] in sys.stdlib_module_names for x in node.names)
-    return isinstance(node, ast.ImportFrom) and node.module in sys.stdlib_module_names
+def _is_library_import(node: ast.AST, used: set[str]) -> bool:
+    """Whether it imports from the standard library, or else binds a name that the tests use."""
+    if not isinstance(node, ast.Import | ast.ImportFrom):
+        return False
+    modules = [x.name for x in node.names] if isinstance(node, ast.Import) else [node.module or ""]
+    is_standard = all(name.partition(".")[0] in sys.stdlib_module_names for name in modules)
+    return is_standard or any((x.asname or x.name).partition(".")[0] in used for x in node.names)
+
+
+def _refuse_unrun(nodes: list[ast.AST]) -> None:
+    """A test that waits for pytest to supply its arguments would never run, and so never fail."""
+    named = {node.id for node in nodes if isinstance(node, ast.Name)}
+    named |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    in_unittest = {
+        member
+        for node in nodes
+        if isinstance(node, ast.ClassDef) and "TestCase" in "".join(map(ast.unparse, node.bases))
+        for member in node.body
+    }
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node not in in_unittest:
+            needed = sum(x.arg != "self" for x in node.args.args) - len(node.args.defaults)
+            if node.name.startswith("test") and needed > 0 and node.name not in named:
+                raise BadRow(
+                    f"{node.name} takes arguments and is never called; pytest's fixtures and "
+                    "parametrize are not run, so call it, or write its cases as assertions"
+                )
 
 
 def _bound(nodes: Iterable[ast.AST]) -> set[str]:

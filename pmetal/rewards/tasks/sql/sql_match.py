@@ -22,7 +22,7 @@ from pmetal.rewards.worker import CallError, Worker, WorkerLost
 from pmetal.rewards.worker_pool import WorkerPool
 
 _ASK_FOR_QUERY = "Reply with only one SQLite query."
-_LANGUAGES = ("sql", "sqlite")
+_LANGUAGES = ("sql", "sqlite", "sqlite3", "mysql", "postgresql")
 # Where Spider and BIRD keep their databases, beside their rows.
 _FOLDERS = ("database", "test_database", "dev_databases", "train_databases")
 _QUERIES_A_CALL = 4  # the building, the gold, the gold's ties and the reply
