@@ -91,13 +91,16 @@ class Optimiser:
         clip = most / (norm + 1e-6) if 0 < most < norm else 1.0
         first, second = (1 - beta ** (old.updates + 1) for beta in _BETAS)  # bias corrections
         factors = [mx.array(x, mx.float32) for x in (clip, self.rate(step) / first, second**-0.5)]
-        buffers = zip(gradients, old.weights.buffers, old.m.buffers, old.v.buffers, strict=True)
-        *new, finite = zip(*(_adam(*arrays, *factors) for arrays in buffers), strict=True)
-        is_finite = mx.stack([x.all() for x in finite]).all()
-        del finite  # so that each is freed once it is reduced
-        mx.eval(new, is_finite)
-        weights, m, v = (FlatTensors(old.weights.layout, buffers) for buffers in new)
-        return OptimiserState(weights, m, v, old.updates + 1) if is_finite else None
+        new = []
+        for arrays in zip(gradients, old.weights.buffers, old.m.buffers, old.v.buffers, strict=True):
+            *buffers, finite = _adam(*arrays, *factors)
+            is_finite = finite.all()
+            mx.eval(buffers, is_finite)  # one at a time, or MLX would hold the temporaries of all
+            if not is_finite:
+                return None
+            new.append(buffers)
+        weights, m, v = (FlatTensors(old.weights.layout, x) for x in zip(*new, strict=True))
+        return OptimiserState(weights, m, v, old.updates + 1)
 
 
 @functools.partial(mx.compile, shapeless=True)
