@@ -2,6 +2,7 @@
 
 MLX allocates memory as it queues work, up to a hundred operations ahead of the device. So a phase
 holds several copies of its largest temporary array, although it never needs more than two or three.
+On a CPU the NumPy calls evaluate an adapter's training pass in turn, so there it holds fewer.
 """
 
 import math
@@ -15,7 +16,8 @@ from pmetal.ops.attention import PAGE
 from pmetal.ops.causal import is_fused, unfused_scores
 
 _FUSED_QUERIES = 1024  # the queries whose scores a fused backward pass is assumed to hold
-_LOGIT_COPIES = 10
+# The most copies of a chunk of logits, and of all a micro-batch's logits.
+_LOGIT_COPIES, _LOGIT_COPIES_IN_TURN = (10, 5), (4, 2)
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ class UpdateCost:
         """Counts the forward and backward pass of a micro-batch with this many tokens."""
         model, batch = self.model, self.batch
         kept = [self._kept(block, tokens, recompute) for block in model.blocks]
-        working = 0.8 * max(kept) + 2 * self._scores(tokens, is_kept=False)
+        scores = self._scores(tokens, is_kept=False)
+        working = 0.8 * max(kept) + 2 * scores
         if not recompute:
             stored = sum(kept)
         elif model.is_unbatched:  # it recomputes a whole sequence at a time
@@ -63,7 +66,7 @@ class UpdateCost:
             stored = sum(self._kept(block, one, recompute) for block in model.blocks)
         else:
             stored = len(kept) * tokens * model.hidden * model.width
-            working += max(kept)
+            working = max(kept) + (scores if self._is_in_turn() else working)
         gradients = 8 * self.trained  # the accumulated gradient and this micro-batch's
         held = self._snapshot() + gradients + stored + self._head(tokens)
         return int(held + max(working, self._chunks(tokens)))
@@ -120,7 +123,14 @@ class UpdateCost:
     def _chunks(self, tokens: int) -> float:
         rows = min(tokens, self.batch.groups * self.batch.group_size * self.batch.completion_tokens)
         rows += self.model.hidden * self._has_tiled_head()  # a tile of the weights, in float32
-        return 4 * self.model.vocab * min(_LOGIT_COPIES * self.logit_rows, 5 * rows)
+        of_chunk, of_all = _LOGIT_COPIES_IN_TURN if self._is_in_turn() else _LOGIT_COPIES
+        return 4 * self.model.vocab * min(of_chunk * self.logit_rows, of_all * rows)
+
+    def _is_in_turn(self) -> bool:
+        """Says whether a CPU runs each layer through `adapted_linear` and our SwiGLU."""
+        model = self.model
+        others = self.has_dropout, model.widens_adapter, model.has_gelu, model.is_unbatched
+        return bool(self.rank) and not any(others) and not device.on_gpu()
 
     def _has_tiled_head(self) -> bool:
         return self.model.width == 2 and not (self.model.is_quantised or self.model.is_unbatched)

@@ -1,6 +1,5 @@
 """AdamW as TRL sets it up, on float32 master weights, with clipping and a schedule."""
 
-import functools
 import math
 from dataclasses import dataclass
 
@@ -92,7 +91,9 @@ class Optimiser:
         first, second = (1 - beta ** (old.updates + 1) for beta in _BETAS)  # bias corrections
         factors = [mx.array(x, mx.float32) for x in (clip, self.rate(step) / first, second**-0.5)]
         new = []
-        for arrays in zip(gradients, old.weights.buffers, old.m.buffers, old.v.buffers, strict=True):
+        for arrays in zip(
+            gradients, old.weights.buffers, old.m.buffers, old.v.buffers, strict=True
+        ):
             *buffers, finite = _adam(*arrays, *factors)
             is_finite = finite.all()
             mx.eval(buffers, is_finite)  # one at a time, or MLX would hold the temporaries of all
@@ -103,7 +104,7 @@ class Optimiser:
         return OptimiserState(weights, m, v, old.updates + 1)
 
 
-@functools.partial(mx.compile, shapeless=True)
+@mx.compile
 def _adam(
     gradient: mx.array,
     weight: mx.array,
