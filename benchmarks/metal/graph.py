@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_map
 
 T = TypeVar("T")
 
@@ -58,6 +58,12 @@ class Graph(NamedTuple):
 
 def arrays_in(tree: Any) -> list[mx.array]:
     return [x for _, x in tree_flatten(tree) if isinstance(x, mx.array)]
+
+
+def with_arrays(tree: T, arrays: Iterable[mx.array]) -> T:
+    """Returns a copy of `tree` that has `arrays` in place of its own."""
+    remaining = iter(arrays)
+    return tree_map(lambda x: next(remaining) if isinstance(x, mx.array) else x, tree)
 
 
 def placeholders(likes: Iterable[Any]) -> list[mx.array]:

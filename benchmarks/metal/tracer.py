@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import inspect
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -14,6 +12,7 @@ from mlx.utils import tree_map
 
 from benchmarks.metal import kernels
 from benchmarks.metal.chips import Op
+from benchmarks.metal.compiling import Compiler, unwrap_imports
 from benchmarks.metal.fusion import fuse
 from benchmarks.metal.graph import (
     Known,
@@ -23,15 +22,12 @@ from benchmarks.metal.graph import (
     graph_of,
     placeholders,
     while_exporting,
+    with_arrays,
 )
 from benchmarks.metal.rules import LINK, Opaque, ops_of
 from pmetal.ops import causal, device, dispatch, metal
 
 T = TypeVar("T")
-
-_compile = mx.compile
-_COMPILED = type(_compile(abs))
-_PACKAGES = ("pmetal.", "mlx_lm.models.", "mlx.nn.")  # whose compiled functions are looked for
 
 
 def traced(function: Callable[["Tracer"], T], for_timing: bool = False) -> T:
@@ -41,7 +37,7 @@ def traced(function: Callable[["Tracer"], T], for_timing: bool = False) -> T:
     """
     tracer = Tracer()
     with contextlib.ExitStack() as stack:
-        stack.callback(_unwrap_imports)
+        stack.callback(unwrap_imports)
         for patch in (*tracer.evaluation(), *(_cheap_ops() if for_timing else tracer.stand_ins())):
             stack.enter_context(mock.patch.object(*patch))
         return while_exporting(lambda: function(tracer))
@@ -56,7 +52,6 @@ class Tracer:
         self._only_if: Callable[[], bool] = lambda: True
         self._stated: list[Opaque] = []
         self._backward: list[mx.array] | None = None  # of custom gradients, until it is evaluated
-        self._is_compiling = False
 
     def record(
         self,
@@ -82,7 +77,7 @@ class Tracer:
     def evaluate(self, *trees: Any) -> None:
         began = time.thread_time()
         arrays = [x for x in arrays_in(trees) if not isinstance(x, Known)]
-        if arrays and self._is_recording:
+        if arrays and self.is_recording:
             primitives = graph_of([*arrays, *self._take_backward()]).primitives
             self._ops += ops_of(primitives, self._stated_cost)
         for array, placeholder in zip(arrays, placeholders(arrays), strict=True):
@@ -106,11 +101,7 @@ class Tracer:
         yield mx.fast, "rope", self._rope
         yield mx.fast, "scaled_dot_product_attention", self._attention
         yield mx, "custom_function", functools.partial(_CustomFunction, self)
-        yield mx, "compile", self._compile
-        fusing = functools.cache(self._fusing)  # a function that modules share stays one object
-        for module, name, value in _module_attributes():
-            if isinstance(value, _COMPILED):
-                yield module, name, fusing(value)
+        yield from Compiler(self).patches()
 
     def with_gradient(self, results: T, inputs: Any, gradient: Callable[[], Any]) -> T:
         """Gives `results` a gradient that costs what `gradient` returns.
@@ -140,8 +131,16 @@ class Tracer:
             self._backward = backward
 
     @property
-    def _is_recording(self) -> bool:
+    def is_recording(self) -> bool:
         return self._ops is not None and self._only_if()
+
+    def fused_cost(self, function: Callable[[], T]) -> tuple[T, Opaque]:
+        """Returns what `function` does, and the cost of computing that under `mx.compile`."""
+        outer = self._take_backward()
+        results = function()
+        graph = graph_of([*arrays_in(results), *self._take_backward()], compiled=True)
+        self._backward = outer or self._backward
+        return results, Opaque(tuple(ops_of(fuse(graph), self._stated_cost)))
 
     def _take_backward(self) -> list[mx.array]:
         taken = list(self._backward or ())
@@ -152,7 +151,7 @@ class Tracer:
     def _evaluating(self, convert: Callable[[mx.array], Any]) -> Callable[[mx.array], Any]:
         return lambda x: self.evaluate(x) or convert(x)
 
-    def _node(self, cost: Opaque, inputs: Sequence[mx.array], likes: Sequence[Any]) -> list[Any]:
+    def node(self, cost: Opaque, inputs: Sequence[mx.array], likes: Sequence[Any]) -> list[Any]:
         """Adds one node to the graph, which carries its cost's index as its grid size."""
         self._stated.append(cost)
         return _empty_kernel(len(inputs), len(likes))(
@@ -172,14 +171,14 @@ class Tracer:
         read = {name: Value(str(id(x)), x.shape, x.dtype) for name, x in inputs.items()}
         written = {name: Value(name, *output) for name, output in outputs.items()}
         cost = Opaque((kernels.custom_kernel(variant.kernel, read, written),), "rows")
-        return self._node(cost, list(inputs.values()), list(written.values()))
+        return self.node(cost, list(inputs.values()), list(written.values()))
 
     def _fused(self, forward: Opaque, backward: Op, inputs: list[mx.array]) -> mx.array:
         def gradient() -> list[mx.array]:
-            return self._node(Opaque((backward,)), [mx.array(0)], inputs[:1])
+            return self.node(Opaque((backward,)), [mx.array(0)], inputs[:1])
 
         stopped = inputs if self._backward is None else list(map(mx.stop_gradient, inputs))
-        return self.with_gradient(self._node(forward, stopped, inputs[:1])[0], inputs, gradient)
+        return self.with_gradient(self.node(forward, stopped, inputs[:1])[0], inputs, gradient)
 
     def _rms_norm(self, x: mx.array, weight: mx.array | None, eps: float) -> mx.array:
         forward = Opaque((kernels.streamed("norm", [x, x]),), "no gaps")
@@ -193,49 +192,6 @@ class Tracer:
         forward = Opaque((kernels.fused_attention(q, k, v),))
         inputs = [q, k, v, *arrays_in(options.get("mask"))]
         return self._fused(forward, kernels.fused_attention(q, k, v, backward=True), inputs)
-
-    def _compile(self, fun: Any, inputs: Any = None, outputs: Any = None, **options: Any) -> Any:
-        return self._fusing(_compile(fun, inputs, outputs, **options), outputs)
-
-    def _fusing(self, compiled: Callable[..., Any], state: Any = None) -> Callable[..., Any]:
-        """Wraps a compiled function, so that a call is one node that costs its fused graph."""
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            inputs = arrays_in((args, kwargs))
-            if mx.eval != self.evaluate:  # a cache has kept this wrapper beyond its tracer
-                return _fusing_of(compiled, state)(*args, **kwargs)
-            if self._is_compiling:
-                return compiled(*args, **kwargs)
-            # MLX fuses nothing under a gradient that is not compiled too.
-            if not self._is_recording or _are_traced(inputs):
-                with self._inlining():
-                    return compiled(*args, **kwargs)
-            args, kwargs = _with_arrays((args, kwargs), placeholders(inputs))
-            outer = self._take_backward()
-            with self._inlining():
-                results = compiled(*args, **kwargs)
-            outputs, kept = arrays_in(results), arrays_in(state)
-            graph = graph_of([*outputs, *kept, *self._take_backward()], compiled=True)
-            if outer:
-                self._backward = outer
-            cost = Opaque(tuple(ops_of(fuse(graph), self._stated_cost)))
-            fresh = self._node(cost, inputs or [mx.array(0)], outputs + kept)
-            for array, value in zip(kept, fresh[len(outputs) :], strict=True):
-                array[...] = value
-            return _with_arrays(results, fresh)
-
-        call.stands_in_for = compiled
-        return call
-
-    @contextlib.contextmanager
-    def _inlining(self) -> Iterator[None]:
-        self._is_compiling = True
-        mx.disable_compile()
-        try:
-            yield
-        finally:
-            mx.enable_compile()
-            self._is_compiling = False
 
 
 class _CustomFunction:
@@ -255,27 +211,9 @@ class _CustomFunction:
         def gradient() -> Any:
             primals = args[0] if len(args) == 1 else args
             trees = primals, results, results  # the second is for the cotangents
-            return results, self._gradient(*_with_arrays(trees, placeholders(arrays_in(trees))))
+            return results, self._gradient(*with_arrays(trees, placeholders(arrays_in(trees))))
 
         return self._tracer.with_gradient(results, args, gradient)
-
-
-def _module_attributes() -> list[tuple[Any, str, Any]]:
-    modules = [module for name, module in sys.modules.items() if name.startswith(_PACKAGES)]
-    return [(module, *item) for module in modules for item in vars(module).items()]
-
-
-def _unwrap_imports() -> None:
-    """Restores the compiled functions of modules that were first imported during a trace."""
-    for module, name, value in _module_attributes():
-        if inspect.isfunction(value) and hasattr(value, "stands_in_for"):
-            setattr(module, name, value.stands_in_for)
-
-
-def _fusing_of(compiled: Callable[..., Any], state: Any) -> Callable[..., Any]:
-    """Returns `compiled` as the tracer that is now at work would wrap it, if one is."""
-    tracer = getattr(mx.compile, "__self__", None)
-    return tracer._fusing(compiled, state) if isinstance(tracer, Tracer) else compiled
 
 
 def _cheap_ops() -> Iterator[tuple[Any, str, Any]]:
@@ -284,20 +222,6 @@ def _cheap_ops() -> Iterator[tuple[Any, str, Any]]:
         yield mx.fast, "rms_norm", lambda x, weight, eps: mx.depends(x, weight)
         yield mx.fast, "rope", lambda x, *_, offset, **__: mx.depends(x, arrays_in([x, offset])[-1])
         yield mx.fast, "scaled_dot_product_attention", lambda q, k, v, **_: mx.depends(q, [k, v])
-
-
-def _with_arrays(tree: T, arrays: Sequence[mx.array]) -> T:
-    remaining = iter(arrays)
-    return tree_map(lambda x: next(remaining) if isinstance(x, mx.array) else x, tree)
-
-
-def _are_traced(arrays: list[mx.array]) -> bool:
-    """Says whether any is being differentiated. A compiled function then runs at every call."""
-    calls = []
-    probe = _compile(lambda *xs: calls.append(None) or mx.array(0))
-    probe(*arrays)
-    probe(*arrays)
-    return len(calls) == 2
 
 
 @functools.cache
