@@ -58,7 +58,8 @@ class ModelDrafter:
             cached, guessed = self._cached.get(seq, (0, []))
             read[seq] = cached + shared_length(guessed, seq.ids[cached:-1])
         while behind := [seq for seq in seqs if len(seq.ids) - read[seq] > 2]:
-            inputs, ids = [], []
+            inputs: list[DecodeInput] = []
+            ids: list[int] = []
             for seq in behind:
                 if count := min(len(seq.ids) - read[seq] - 1, self._chunk - len(ids)):
                     inputs.append(DecodeInput(seq, read[seq], count))

@@ -10,14 +10,15 @@ _PRIOR_RATIO = 16  # of a pass's fixed cost to one row's
 
 @dataclass(frozen=True)
 class PassCost:
-    """A pass takes `fixed + each * rows` seconds, and what its own row count has added to that."""
+    """A pass takes `fixed + each * rows` seconds, or more from some row counts on."""
 
     fixed: float
     each: float
     extra: dict[int, float]  # a GPU's time rises in steps, as MLX changes kernels
 
     def seconds(self, rows: int) -> float:
-        return self.fixed + self.each * rows + self.extra.get(rows, 0.0)
+        step = max((extra for size, extra in self.extra.items() if size <= rows), default=0.0)
+        return self.fixed + self.each * rows + step
 
 
 def fit_cost(passes: Sequence[tuple[int, float]]) -> PassCost:
@@ -31,5 +32,5 @@ def fit_cost(passes: Sequence[tuple[int, float]]) -> PassCost:
     # One more pass with no residual is counted, so that a single slow pass has half the say.
     counts = np.bincount(rows.astype(int))
     sums = np.bincount(rows.astype(int), seconds - time - each * spread)
-    extra = {int(n): float(sums[n] / (counts[n] + 1)) for n in np.flatnonzero(counts)}
+    extra = {int(n): float(sums[n] / (counts[n] + 1)) for n in np.flatnonzero(sums > 0)}
     return PassCost(float(time - each * size), float(each), extra)

@@ -87,7 +87,9 @@ class Speculation:
         `rows` gives the rows of a pass of so many tokens. A draft in place of padding is free.
         """
         cost = self._cost(len(seqs))
-        self._plain_s = self._plain_seconds() + cost.each * (len(seqs) - self._plain_seqs)
+        timed = self._plain_seconds() + cost.each * (len(seqs) - self._plain_seqs)
+        # The plain passes may have been timed in a slow spell of the machine.
+        self._plain_s = min(timed, cost.fixed + cost.each * rows(len(seqs)))
         fixed = max(0.0, self._plain_s - cost.each * len(seqs))
         behind = max(seq.remaining for seq in seqs)
         # Far from the limit, it is the stop token that decides which sequence ends last.
