@@ -3,6 +3,7 @@
 The engine's clock is the meter's, so the rule chooses its drafts as it would on that chip.
 """
 
+import gc
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -195,9 +196,11 @@ class _Clock:
         """Wraps `function`, so that its CPU time counts as the modelled host's."""
 
         def timed(*args: Any, **kwargs: Any) -> Any:
+            gc.freeze()  # or a collection would walk the meter's own objects on the host's time
             began = time.thread_time()
             result = function(*args, **kwargs)
             self.now += sign * (time.thread_time() - began) * self._host_scale
+            gc.unfreeze()
             return result
 
         return timed

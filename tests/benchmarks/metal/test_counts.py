@@ -22,7 +22,7 @@ def test_launches_of_a_decode_pass(shape, plain, quantised_kv):
 
 def test_launches_of_the_optimiser():
     _, optimiser = step.update(QWEN3_06B, Workload(1, 2, prompt_tokens=4, median_tokens=4))
-    assert 0 < step.launches(optimiser) <= 37
+    assert 0 < step.launches(optimiser) <= 31
 
 
 def test_the_peers_pass_has_not_changed():
