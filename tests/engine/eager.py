@@ -20,7 +20,7 @@ class Eager(Speculation):
     def _cost(self, seqs):
         return PassCost(1.0, 0.0, {})
 
-    def _plain_seconds(self):
+    def _baseline(self, cost, seqs):
         return 1.0
 
     def _adapt_depth(self, drafts, draft_s):

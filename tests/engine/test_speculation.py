@@ -15,6 +15,7 @@ from pmetal.engine.speculative.ngram import NgramDrafter
 from pmetal.engine.speculative.speculation import DraftToken, Speculation
 from pmetal.errors import InputError
 from pmetal.models.chat import Chat
+from pmetal.ops import device
 from pmetal.records import Prompt
 from tests.engine.eager import Eager
 from tests.engine.test_engine import STOPS, requests
@@ -102,10 +103,10 @@ def sevens(count, most=3, plain_s=1.0):
     return seqs, speculation
 
 
-def run_pass(speculation, seqs, draft_s=0.0, pass_s=1.0, rows=int, right=True):
+def run_pass(speculation, seqs, draft_s=0.0, pass_s=1.0, rows=int):
     drafts = speculation.draft(seqs, True, rows)
     for seq in seqs:
-        seq.ids += [7, *drafts[seq]] if right else [8]
+        seq.ids += [7, *drafts[seq]]
     speculation.record_pass(draft_s, pass_s)
     return sum(map(len, drafts.values()))
 
@@ -126,11 +127,11 @@ def test_a_slow_drafter_is_asked_for_fewer_tokens(draft_s, drafted):
     assert [run_pass(speculation, seqs, draft_s) for _ in range(40)][-1] == drafted
 
 
-@pytest.mark.parametrize(("draft_s", "retries"), [(0.001, True), (1.0, False)])
+@pytest.mark.parametrize(("draft_s", "retries"), [(0.1, True), (5.0, False)])
 def test_a_cheap_drafter_that_lost_time_in_a_full_batch_is_tried_in_a_thin_one(draft_s, retries):
     seqs, speculation = sevens(32)
     while speculation.is_on(32):
-        run_pass(speculation, seqs, draft_s, pass_s=1.5, right=False)
+        run_pass(speculation, seqs, draft_s, rows=lambda n: n if n == 32 else 10_000)  # none fits
 
     def is_on_after_some_passes(count):
         for _ in range(5):
@@ -140,6 +141,16 @@ def test_a_cheap_drafter_that_lost_time_in_a_full_batch_is_tried_in_a_thin_one(d
 
     assert not is_on_after_some_passes(20)
     assert is_on_after_some_passes(8) == retries
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_gpu_drafts_only_if_that_beats_decoding_one_pass_ahead(on_gpu, monkeypatch):
+    monkeypatch.setattr(device, "on_gpu", lambda: on_gpu)
+    seqs, speculation = sevens(1, most=1, plain_s=0.3)
+    for _ in range(12):
+        if speculation.is_on(1):
+            run_pass(speculation, seqs, pass_s=1.0)
+    assert speculation.is_on(1) != on_gpu
 
 
 def test_a_pass_that_was_traced_is_not_held_against_drafting():

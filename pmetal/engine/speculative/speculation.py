@@ -17,6 +17,7 @@ from typing import Protocol
 
 from pmetal.engine.sequence import Sequence
 from pmetal.engine.speculative.pass_cost import PassCost, fit_cost
+from pmetal.ops import device
 
 _PLAIN_PASSES = 3  # are timed before drafting starts, and again whenever the batch has halved
 _WINDOW = 8  # drafting pauses if it has lost time over this many passes
@@ -57,7 +58,6 @@ class Speculation:
         self._plain_seqs = 0  # in the last of those
         self._drafts: list[_Draft] = []
         self._rows = 0
-        self._plain_s = 0.0  # what the pass in progress would take without drafts
         self._gains: list[float] = []  # the seconds that each pass since the last pause saved
         self._pause_s = 0.0
         self._retry_seqs = 0  # a pause ends early when the batch has shrunk to this
@@ -87,10 +87,7 @@ class Speculation:
         `rows` gives the rows of a pass of so many tokens. A draft in place of padding is free.
         """
         cost = self._cost(len(seqs))
-        timed = self._plain_seconds() + cost.each * (len(seqs) - self._plain_seqs)
-        # The plain passes may have been timed in a slow spell of the machine.
-        self._plain_s = min(timed, cost.fixed + cost.each * rows(len(seqs)))
-        fixed = max(0.0, self._plain_s - cost.each * len(seqs))
+        fixed = max(0.0, self._baseline(cost, len(seqs)) - cost.each * len(seqs))
         behind = max(seq.remaining for seq in seqs)
         # Far from the limit, it is the stop token that decides which sequence ends last.
         scale = max(_LAG_SCALE, behind / 4) if queue_is_empty else math.inf
@@ -131,10 +128,18 @@ class Speculation:
         if pass_s is None:
             return
         self._times.append((self._rows, pass_s))
-        self._gains.append(saved + self._plain_s - draft_s - pass_s)
+        cost = self._cost(len(drafts))  # fitted times, so that one slow pass decides nothing
+        plain_s = self._baseline(cost, len(drafts))
+        self._gains.append(saved + plain_s - draft_s - cost.seconds(self._rows))
         self._adapt_depth(drafts, draft_s)
-        if len(self._gains) > 1:  # in its first pass, the drafter also read all that it had missed
-            self._pause_if_losing(drafts, draft_s)
+        if self._has_lost(plain_s):
+            lost = max(-sum(self._gains), -sum(self._gains[1:]))
+            self._pause_s, self._gains = max(_REST * lost, _PLAIN_PASSES * plain_s), []
+            # A thinner batch makes verifying cheaper. It does not shorten drafting, nor the time
+            # for which the device waits because the host is no longer a pass ahead.
+            idle_s = 2 * draft_s + cost.seconds(len(drafts)) - plain_s
+            is_cheap = idle_s < sum(sum(draft.savings) for draft in drafts)
+            self._retry_seqs = len(drafts) // 2 if is_cheap else 0
 
     def _adapt_depth(self, drafts: list["_Draft"], draft_s: float) -> None:
         """A draft model takes a pass for each token, which the last one has to pay for."""
@@ -145,25 +150,25 @@ class Speculation:
         elif saving < cost:
             self._depth = max(self._depth - 1, 1)
 
-    def _pause_if_losing(self, drafts: list["_Draft"], draft_s: float) -> None:
+    def _has_lost(self, plain_s: float) -> bool:
+        """The first pass is left out: in it the drafter also read all that it had missed."""
         del self._gains[1 : -4 * _WINDOW]  # recent savings offset a short run of losses
         recent = self._gains[1:]
-        if sum(recent) < (0 if len(recent) >= _WINDOW else -_PATIENCE * self._plain_s):
-            lost = max(-sum(self._gains), -sum(recent), _PLAIN_PASSES * self._plain_s / _REST)
-            self._pause_s, self._gains = _REST * lost, []
-            # A thinner batch makes verifying cheaper, but not drafting.
-            is_cheap = 2 * draft_s < sum(sum(draft.savings) for draft in drafts)
-            self._retry_seqs = len(drafts) // 2 if is_cheap else 0
+        return sum(recent) < (0 if len(recent) >= _WINDOW else -_PATIENCE * plain_s)
 
     def _chance(self, guess: DraftToken) -> float:
         right, tried = self._acceptance[guess.evidence]
         return _DISCOUNT * right / tried
 
-    def _plain_seconds(self) -> float:
-        return statistics.median(self._plain)
+    def _baseline(self, cost: PassCost, seqs: int) -> float:
+        """Returns the seconds of a plain pass of this many sequences."""
+        # A GPU runs a plain pass while the host builds the next, so those passes are timed apart.
+        # A CPU gains nothing that way, and a second timing would only add noise.
+        timed = statistics.median(self._plain) + cost.each * (seqs - self._plain_seqs)
+        return min(timed, cost.seconds(seqs)) if device.on_gpu() else cost.seconds(seqs)
 
     def _cost(self, seqs: int) -> PassCost:
-        return fit_cost(self._times or [(seqs, self._plain_seconds())])
+        return fit_cost(self._times or [(seqs, statistics.median(self._plain))])
 
 
 @dataclass
