@@ -23,7 +23,7 @@ int scipy_openblas_get_num_threads(void);
 
 enum { ROW_MAJOR = 101, PLAIN = 111, TRANSPOSED = 112 };
 enum {
-  MOST_ROWS = 64,
+  MOST_ROWS = 256,
   LANES = 8,      // floats in a vector
   PANEL = 16,     // rows of x that are multiplied together
   STRIP = 6,      // rows of w; with a panel they fill 12 of the 16 vector registers

@@ -25,7 +25,7 @@ _PREFIX_CACHE = "history"
 
 # Groups are merged into one micro-batch only up to this many tokens. Beyond that a larger
 # micro-batch is no faster, and takes more memory.
-MERGE_UP_TO = 512
+MERGE_UP_TO = 1024
 # For the same reason a group is split, even if it fits, once it exceeds both this many tokens and
 # this many prompt lengths. Repeating its prompt then costs little.
 _SPLIT_FROM = 2048

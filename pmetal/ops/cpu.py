@@ -16,8 +16,8 @@ import numpy as np
 from mlx.utils import tree_map
 
 from pmetal.ops import device
+from pmetal.ops.row_blocks import by_row_blocks
 
-_BLOCK = 2**16  # elements of each array that a chain of NumPy calls can keep in the L2 cache
 _queue: ContextVar[deque[Callable[[], None]] | None] = ContextVar("queue", default=None)
 
 
@@ -41,8 +41,8 @@ def call(
 ) -> list[mx.array]:
     """Returns float32 arrays of these shapes, which `function(*inputs, *outputs)` fills.
 
-    It gets NumPy views, with float inputs in float32. MLX does not see that the outputs depend on
-    the inputs, so a gradient needs an `mx.custom_function`.
+    It gets some rows of each at a time, as NumPy matrices, with float inputs in float32. MLX does
+    not see that the outputs depend on the inputs, so a gradient needs an `mx.custom_function`.
     """
     inputs = [x.astype(mx.float32) if mx.issubdtype(x.dtype, mx.floating) else x for x in inputs]
     outputs = [mx.full(shape, mx.nan, mx.float32) for shape in shapes]  # too early a read shows
@@ -50,8 +50,7 @@ def call(
 
     def run() -> None:
         mx.eval(arrays)
-        with np.errstate(all="ignore"):  # infinities and NaNs pass silently, as they do in MLX
-            function(*map(np.asarray, arrays))
+        by_row_blocks(function, list(map(np.asarray, arrays)))
 
     if (queue := _queue.get()) is None:
         run()
@@ -96,12 +95,3 @@ def queued(queue: deque[Callable[[], None]] | None) -> Iterator[None]:
         yield
     finally:
         _queue.reset(token)
-
-
-def blocks(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
-    """Yields the same few rows of each array. All axes but the last count as rows."""
-    width = max(x.shape[-1] for x in arrays)
-    matrices = [x.reshape(-1, x.shape[-1]) for x in arrays if x.size]
-    step = max(1, _BLOCK // max(1, width))
-    for start in range(0, len(matrices[0]) if matrices else 0, step):
-        yield [x[start : start + step] for x in matrices]

@@ -70,17 +70,17 @@ def vectorised(
     logits: mx.array, tokens: mx.array, temperature: float, with_gradient: bool
 ) -> list[mx.array]:
     def run(*arrays: np.ndarray) -> None:
-        for x, chosen, logprobs, entropies, *gradient in cpu.blocks(*arrays):
-            shifted = x - x.max(-1, keepdims=True)
-            shifted /= temperature
-            weights = np.exp(np.maximum(shifted, LOWEST, out=shifted), *gradient)
-            mass = weights.sum(-1, keepdims=True)
-            logprobs[:] = np.take_along_axis(shifted, chosen, -1) - np.log(mass)
-            shifted *= weights
-            entropies[:] = np.log(mass) - shifted.sum(-1, keepdims=True) / mass
-            if gradient:
-                weights *= -1 / temperature / mass
-                np.put_along_axis(weights, chosen, -np.expm1(logprobs) / temperature, -1)
+        x, chosen, logprobs, entropies, *gradient = arrays
+        shifted = x - x.max(-1, keepdims=True)
+        shifted /= temperature
+        weights = np.exp(np.maximum(shifted, LOWEST, out=shifted), *gradient)
+        mass = weights.sum(-1, keepdims=True)
+        logprobs[:] = np.take_along_axis(shifted, chosen, -1) - np.log(mass)
+        shifted *= weights
+        entropies[:] = np.log(mass) - shifted.sum(-1, keepdims=True) / mass
+        if gradient:
+            weights *= -1 / temperature / mass
+            np.put_along_axis(weights, chosen, -np.expm1(logprobs) / temperature, -1)
 
     shapes = [(len(tokens), 1)] * 2 + [logits.shape] * with_gradient
     logprobs, entropies, *gradient = cpu.call(run, [logits, tokens[:, None]], shapes)

@@ -62,10 +62,10 @@ def vectorised(
     logits: mx.array, keys: mx.array, temperatures: mx.array, cutoffs: mx.array | None
 ) -> list[mx.array]:
     def weigh(*arrays: np.ndarray) -> None:
-        for x, temperature, shifted, weights in cpu.blocks(*arrays):
-            np.subtract(x, x.max(-1, keepdims=True), out=shifted)
-            shifted /= temperature
-            np.exp(np.maximum(shifted, LOWEST, out=shifted), out=weights)
+        x, temperature, shifted, weights = arrays
+        np.subtract(x, x.max(-1, keepdims=True), out=shifted)
+        shifted /= temperature
+        np.exp(np.maximum(shifted, LOWEST, out=shifted), out=weights)
 
     shifted, weights = cpu.call(weigh, [logits, temperatures[:, None]], [logits.shape] * 2)
     return _draw(logits, shifted, weights, keys, cutoffs)

@@ -37,14 +37,12 @@ def _forward(*arrays: np.ndarray) -> None:
     scores, *masks, weights = arrays
     for visible in masks:
         np.copyto(weights, scores)
-        np.copyto(weights[..., -visible.shape[-1] :], -np.inf, where=~visible)
+        np.copyto(weights[:, -visible.shape[1] :], -np.inf, where=~visible)
         scores = weights
-    for x, out in cpu.blocks(scores, weights):
-        np.exp(np.subtract(x, x.max(-1, keepdims=True), out=out), out=out)
-        out *= 1 / out.sum(-1, keepdims=True)
+    np.exp(np.subtract(scores, scores.max(-1, keepdims=True), out=weights), out=weights)
+    weights *= 1 / weights.sum(-1, keepdims=True)
 
 
 def _backward(weights: np.ndarray, cotangent: np.ndarray, gradient: np.ndarray) -> None:
-    for y, slope, out in cpu.blocks(weights, cotangent, gradient):
-        np.subtract(slope, np.vecdot(y, slope)[:, None], out=out)
-        out *= y
+    np.subtract(cotangent, np.vecdot(weights, cotangent)[:, None], out=gradient)
+    gradient *= weights

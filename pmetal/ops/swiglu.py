@@ -66,21 +66,20 @@ def vectorised(gate: mx.array, up: mx.array, cotangent: mx.array | None) -> list
     return [x.astype(gate.dtype) for x in results]
 
 
-def _forward(*arrays: np.ndarray) -> None:
-    for gate, up, value in cpu.blocks(*arrays):
-        np.divide(gate, _one_over_sigmoid(gate, out=value), out=value)
-        value *= up
+def _forward(gate: np.ndarray, up: np.ndarray, value: np.ndarray) -> None:
+    np.divide(gate, _one_over_sigmoid(gate, out=value), out=value)
+    value *= up
 
 
 def _backward(*arrays: np.ndarray) -> None:
-    for gate, up, cotangent, of_gate, of_up in cpu.blocks(*arrays):
-        inverse = _one_over_sigmoid(gate, out=of_gate)
-        silu = np.divide(gate, inverse, out=of_up)
-        np.divide(1 - silu, inverse, out=of_gate)
-        of_gate += silu
-        of_gate *= up
-        of_gate *= cotangent
-        of_up *= cotangent
+    gate, up, cotangent, of_gate, of_up = arrays
+    divisor = _one_over_sigmoid(gate, out=of_gate)
+    silu = np.divide(gate, divisor, out=of_up)
+    np.divide(1 - silu, divisor, out=of_gate)
+    of_gate += silu
+    of_gate *= up
+    of_gate *= cotangent
+    of_up *= cotangent
 
 
 def _one_over_sigmoid(x: np.ndarray, out: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import pytest
 
 from pmetal.models.pack import Pack
 from pmetal.models.unbatched import UnbatchedModel
-from pmetal.ops import cpu, logprob, sample, softmax
+from pmetal.ops import cpu, logprob, row_blocks, sample, softmax
 from pmetal.ops.swiglu import swiglu
 from tests.naive import group_of, random_ids, relative_error, tiny_policy
 
@@ -37,7 +37,8 @@ def test_numpy_agrees_with_the_fallback_over_several_blocks(kernel):
 
 @pytest.mark.parametrize("masked", [None, (3, 1, 1, 9), (5, 4)])
 def test_softmax_of_strided_scores_agrees_with_the_fallback(masked, monkeypatch):
-    monkeypatch.setattr(cpu, "_BLOCK", 40)
+    monkeypatch.setattr(row_blocks, "_BLOCK", 40)
+    monkeypatch.setattr(row_blocks, "_THREADS", 3)
     random = np.random.default_rng(0)
     scores = mx.array(random.normal(0, 30, (3, 2, 9, 5)), mx.float32).swapaxes(2, 3)
     visible = masked and mx.array(random.random(masked) < 0.7)
