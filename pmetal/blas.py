@@ -27,6 +27,8 @@ def load() -> str:
     # MLX is bound already, to a fast BLAS only if one was loaded before it.
     if "mlx.core" in sys.modules:
         return "BLAS loaded earlier" if hasattr(ctypes.CDLL(None), "cblas_sgemm") else REFERENCE
+    # An idle thread spins for 2 ** this many cycles. At the default, 28, it keeps NumPy off a core.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
     try:
         ctypes.CDLL(str(_wheel_library()), ctypes.RTLD_GLOBAL)
         ctypes.CDLL(str(_compiled_sgemm()), ctypes.RTLD_GLOBAL)

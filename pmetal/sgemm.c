@@ -2,6 +2,7 @@
 // prefixes its symbols. Those of decoding, x @ w.T for a few rows of x, are computed here: OpenBLAS
 // first copies w into panels, which for so few rows takes longer than the arithmetic.
 
+#define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -10,8 +11,10 @@
 #define PARAMETERS \
   int order, int tx, int tw, int m, int n, int k, float alpha, const float *x, int ldx, \
       const float *w, int ldw, float beta, float *y, int ldy
+#define ARGUMENTS order, tx, tw, m, n, k, alpha, x, ldx, w, ldw, beta, y, ldy
 void scipy_cblas_sgemm(PARAMETERS);
 int scipy_openblas_get_num_threads(void);
+void scipy_openblas_set_num_threads(int);
 
 #ifdef __x86_64__
 #define WITH_FMA __attribute__((target("avx2,fma")))
@@ -23,13 +26,14 @@ int scipy_openblas_get_num_threads(void);
 
 enum { ROW_MAJOR = 101, PLAIN = 111, TRANSPOSED = 112 };
 enum {
-  MOST_ROWS = 256,
-  LANES = 8,      // floats in a vector
-  PANEL = 16,     // rows of x that are multiplied together
-  STRIP = 6,      // rows of w; with a panel they fill 12 of the 16 vector registers
-  CHUNK = 48,     // rows of w that a thread takes at a time
-  THREADS = 8,    // more do not add to memory's bandwidth
-  SPINS = 4000,   // a millisecond or so, for which an idle thread stays awake
+  MOST_ROWS = 64,          // of x, for a product to be computed here
+  LANES = 8,               // floats in a vector
+  PANEL = 16,              // rows of x that are multiplied together
+  STRIP = 6,               // rows of w; with a panel they fill 12 of the 16 vector registers
+  CHUNK = 96,              // rows of w that a thread takes at a time
+  THREADS = 8,             // at most, since these products are bound by memory
+  SPINS = 100,             // times that an idle thread looks for work before it sleeps
+  LEAST_SHARED = 1 << 22,  // multiplications, for OpenBLAS to use several threads
 };
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
 
@@ -97,11 +101,24 @@ static void *work(void *unused) {
   return unused;
 }
 
+// Starts the workers, and keeps them off the caller's core. Linux would leave one there, beside an
+// idle core, for longer than a product takes.
+static void place_workers(void) {
+  static pthread_t workers[THREADS - 1];
+  static int count, avoided = -1;
+  while (count < THREADS - 1 && count < scipy_openblas_get_num_threads() - 1 &&
+         !pthread_create(&workers[count], NULL, work, NULL))
+    count++;
+  const int core = sched_getcpu();
+  cpu_set_t cores;
+  if (core == avoided || core < 0 || sched_getaffinity(0, sizeof cores, &cores)) return;
+  avoided = core;
+  CPU_CLR(core, &cores);
+  for (int n = 0; n < count; n++) pthread_setaffinity_np(workers[n], sizeof cores, &cores);
+}
+
 static void multiply(Product product) {
-  static int threads = 1;
-  pthread_mutex_lock(&in_use);
-  for (pthread_t id; threads < THREADS && threads < scipy_openblas_get_num_threads(); threads++)
-    pthread_create(&id, NULL, work, NULL);
+  place_workers();
   shared = product;
   pthread_mutex_lock(&asleep);
   untaken = unfinished = (product.n + CHUNK - 1) / CHUNK;
@@ -109,19 +126,29 @@ static void multiply(Product product) {
   pthread_mutex_unlock(&asleep);
   take_chunks();
   while (unfinished) sched_yield();
-  pthread_mutex_unlock(&in_use);
 }
 
-void cblas_sgemm(PARAMETERS) {
+// The caller holds `in_use`.
+static void route(PARAMETERS) {
   const int is_thin = order == ROW_MAJOR && tx == PLAIN && tw == TRANSPOSED && m <= MOST_ROWS &&
-                      n >= 4 * CHUNK && k >= 256 && HAS_FMA;
+                      n >= 2 * CHUNK && k >= 256 && HAS_FMA;
   float *panels = is_thin ? calloc((size_t)(m + PANEL - 1) / PANEL * PANEL * k, 4) : NULL;
   if (!panels) {
-    scipy_cblas_sgemm(order, tx, tw, m, n, k, alpha, x, ldx, w, ldw, beta, y, ldy);
+    // OpenBLAS's threads spin long after a product, on the cores that ours need.
+    const int threads = scipy_openblas_get_num_threads();
+    if ((double)m * n * k < LEAST_SHARED) scipy_openblas_set_num_threads(1);
+    scipy_cblas_sgemm(ARGUMENTS);
+    scipy_openblas_set_num_threads(threads);
     return;
   }
   for (long r = 0; r < m; r++)
     for (long i = 0; i < k; i++) panels[(r / PANEL * k + i) * PANEL + r % PANEL] = x[r * ldx + i];
   multiply((Product){m, n, k, ldw, ldy, alpha, beta, y, w, panels});
   free(panels);
+}
+
+void cblas_sgemm(PARAMETERS) {
+  pthread_mutex_lock(&in_use);
+  route(ARGUMENTS);
+  pthread_mutex_unlock(&in_use);
 }

@@ -7,7 +7,7 @@ PRODUCTS = """
 import itertools, pmetal, mlx.core as mx, numpy as np
 mx.set_default_device(mx.cpu)
 random = np.random.default_rng(0)
-for m, n, k in itertools.product([1, 8, 9, 17, 256, 257], [192, 1001], [256, 301]):
+for m, n, k in itertools.product([1, 8, 9, 17, 64, 65], [192, 1001], [256, 301]):
     x, w, y = (random.standard_normal(shape, np.float32) for shape in [(m, k), (n, k), (m, n)])
     exact = x.astype(np.float64) @ w.T
     np.testing.assert_allclose(mx.array(x) @ mx.array(w).T, exact, atol=2e-4)
