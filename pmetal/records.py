@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Message = dict[str, Any]
 ImageSource = Path | bytes  # an image file's path, or its bytes
@@ -170,3 +170,12 @@ class ScoredGroup:
     scores: tuple[Score, ...]
     seconds: float = 0.0  # time spent computing the rewards
     metrics: Mapping[str, float] = field(default_factory=dict)  # from a reward's `log_metric`
+
+
+class ProblemScore(NamedTuple):
+    """How the policy did on one problem. Each value is a mean over the problem's samples."""
+
+    problem: int  # tells the problems of one comparison apart
+    score: float
+    truncated: float = 0.0
+    truncated_score: float = 0.0  # the part of `score` that the cut-off samples earned

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from pmetal.models.record import TrainingRecord
+from pmetal.records import ProblemScore
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,15 @@ class TrainerState:
     last_score: float | None = None
     first_scores: tuple[float | None, ...] = ()  # the same two, for each problem
     last_scores: tuple[float | None, ...] = ()
+    first_truncated: tuple[bool, ...] = ()  # whether each of those samples was cut off
+    last_truncated: tuple[bool, ...] = ()
+    # The training problems' scores at their first draw. Supervised training has each step's loss.
+    first_draws: tuple[ProblemScore, ...] = ()
 
     def without_scores(self) -> Self:
-        """Forgets the first and best scores, for when the held-out measure has changed."""
-        return replace(self, best_step=None, best_score=None, first_score=None, first_scores=())
+        """Forgets the earlier scores, for when their measure has changed."""
+        reset = replace(self, best_step=None, best_score=None, first_score=None)
+        return replace(reset, first_scores=(), first_draws=())
 
 
 class SavedState(BaseModel):

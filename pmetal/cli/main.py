@@ -13,6 +13,7 @@ from pmetal.reporting.notices import say, shown_notices
 # Each is the function of that name in the module of that name.
 COMMANDS = {
     "grpo": "Train by reinforcement learning.",
+    "probe": "Check whether a run would learn, and how long it would take.",
     "train": "Fine-tune on worked solutions or chats, as a warm start.",
     "eval": "Measure a model, or compare adapters with their base.",
     "score": "Run the rewards on saved completions.",

@@ -23,7 +23,7 @@ def report(paths: tuple[Path, ...], html: Path | None, step: int | None, as_json
 
     RUN is a run's folder, or a metrics file. Several runs are drawn on the same charts.
     """
-    from pmetal.reporting.history import read_runs
+    from pmetal.reporting.history import differing_settings, read_runs
     from pmetal.reporting.page import write_page
     from pmetal.reporting.samples import groups_at
     from pmetal.reporting.terminal import print_report
@@ -38,7 +38,10 @@ def report(paths: tuple[Path, ...], html: Path | None, step: int | None, as_json
         if step:
             for run, summary in zip(runs, summaries, strict=True):
                 summary["groups"] = [asdict(group) for group in groups_at(run, step)]
-        print_json({"runs": summaries, "html": html and str(html)})
+        differences = differing_settings(runs)
+        print_json(
+            {"runs": summaries, "differing_settings": differences, "html": html and str(html)}
+        )
     elif html:
         log.info(f"Wrote {html}")
     else:

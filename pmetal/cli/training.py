@@ -64,14 +64,8 @@ def _result(summary: dict[str, Any]) -> str:
     outcome = f"mean loss {loss:.3f}" if reward is None else f"mean reward {reward:.3f}"
     steps = f"{summary['steps']} step{'' if summary['steps'] == 1 else 's'}"
     lines = [f"{steps} in {summary['wall_s']:.0f} s, {outcome}. The run is in {summary['output']}"]
+    lines.append(summary["verdict_details"]["text"])
     if (scores := summary["held_out"]) and scores["step"]:
         form = "Held-out {metric}: {before:.2f} before training, {after:.2f} after step {step}"
-        if (change := summary["held_out_comparison"]) and change["interval_after"]:
-            low, high = change["interval_after"]
-            verdict = "exceeds the noise" if change["significant"] else "is within the noise"
-            lines.append(
-                f"The held-out change {verdict} (p = {change['p_value']:.2g}). The 95% interval "
-                f"after training is {low:.2f} to {high:.2f}."
-            )
         lines.append(form.format(**scores))
     return "\n".join(lines)

@@ -7,6 +7,7 @@ from typing import Any
 
 from pmetal.checkpoints.state import TrainerState
 from pmetal.checkpoints.store import newest_step
+from pmetal.commands.verdict import verdict_of, warn_if_hardly_moved
 from pmetal.config.commands import TrainingSettings
 from pmetal.errors import Interrupted, PmetalError, RunError
 from pmetal.evaluation.figures import comparison
@@ -27,7 +28,7 @@ _UNKNOWN_WHILE_LOADING = (
 )
 
 
-def summary_of(facts: Summary, loop: Loop) -> Summary:
+def summary_of(facts: Summary, loop: Loop, kl: float | None = None) -> Summary:
     """`ok` stays false until the run succeeds, since `mlx.launch` hides a rank's exit status."""
     done = loop.recorder.state
     return {
@@ -39,6 +40,7 @@ def summary_of(facts: Summary, loop: Loop) -> Summary:
         "reward_mean": done.reward_sum / done.rewarded_steps if done.rewarded_steps else None,
         "held_out": _held_out(done),
         "held_out_comparison": _comparison(done),
+        **verdict_of(done, loop.source.measure, kl),
         "best_step": done.best_step,
         "best_score": done.best_score,
         "wall_s": loop.stopper.elapsed,
@@ -67,7 +69,11 @@ def conclude(
             logger.warning("Step %d could not be saved. %s", recorder.step, error)
         failure = failure or world.fail(error)
 
-    summary = plain(summary_of(facts | {"output": folder}, loop))
+    kl = None
+    if not failure and stopped in (None, TIMEOUT) and recorder.state.updated_steps and folder:
+        kl = loop.updater.divergence(recorder.last_groups)
+    summary = plain(summary_of(facts | {"output": folder}, loop, kl))
+    warn_if_hardly_moved(summary, settings.learning_rate)
     if failure:
         summary["error"] = mask_secrets(
             str(failure) if isinstance(failure, PmetalError) else repr(failure)
@@ -97,6 +103,8 @@ def stopped_early(settings: TrainingSettings, folder: Path | None, stopper: Stop
         "device": device.name(),
         "kernels": {},
         **dict.fromkeys(_UNKNOWN_WHILE_LOADING),
+        "verdict": "unclear",
+        "verdict_details": None,
         "output": str(folder) if folder else None,
         "steps": newest_step(folder) if folder and settings.resume else 0,
         "wall_s": stopper.elapsed,

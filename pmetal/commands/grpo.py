@@ -3,9 +3,10 @@
 import functools
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from pmetal.commands.engine import check_draft_model
-from pmetal.commands.eval_set import EvalSet, read_eval_set
+from pmetal.commands.eval_set import EvalSet, hold_out, read_eval_set
 from pmetal.commands.fingerprints import digest
 from pmetal.commands.finish import Summary
 from pmetal.commands.inputs import (
@@ -14,6 +15,7 @@ from pmetal.commands.inputs import (
 )
 from pmetal.commands.prepared import PreparedRun, RunStart
 from pmetal.commands.rewarding import instruction_for_rewards, make_scorer
+from pmetal.commands.teacher import TeacherFiles
 from pmetal.commands.tools import (
     check_tools,
     length_limits,
@@ -32,6 +34,7 @@ from pmetal.memory.costs import BatchShape
 from pmetal.ops.noise import key_of
 from pmetal.rewards.scorer import Scorer
 from pmetal.rollout.collector import Collector
+from pmetal.rollout.curriculum import Curriculum
 from pmetal.rollout.source import GroupSource
 from pmetal.server import require_http
 from pmetal.training.rl import Lookahead, RolloutBuffer
@@ -40,8 +43,15 @@ logger = logging.getLogger(__name__)
 
 
 def run(settings: GrpoSettings) -> Summary:
-    prepare = _prepare_task_app if settings.task_url else _prepare_dataset
     return run_training(settings, functools.partial(prepare, settings))
+
+
+def prepare(settings: GrpoSettings, start: RunStart) -> PreparedRun:
+    run = (_prepare_task_app if settings.task_url else _prepare_dataset)(settings, start)
+    draws = run.total_steps * settings.prompts_per_step
+    if settings.curriculum and draws <= len(run.dataset.problems):
+        logger.warning("--curriculum has no effect until problems come again. Raise --epochs.")
+    return replace(run, teacher=TeacherFiles.find(settings, run.model))
 
 
 def _prepare_dataset(settings: GrpoSettings, start: RunStart) -> PreparedRun:
@@ -53,11 +63,14 @@ def _prepare_dataset(settings: GrpoSettings, start: RunStart) -> PreparedRun:
     model = start.find_model(settings, instruction_for_rewards(scorer, dataset))
     check_draft_model(model.chat, settings)
     dataset = usable_rows(dataset, settings, model.chat, scorer)
+    dataset, held_out = hold_out(dataset, settings.eval_fraction)
     problems, size = dataset.problems, settings.num_generations
     check_tools(model, toolbox, problems)
     steps = settings.total_steps(len(problems))
     make_source = source_maker(settings, model.chat, toolbox, scorer, steps)
-    eval_set = read_eval_set(settings, model, dataset, scorer, stack, toolbox, make_source)
+    eval_set = read_eval_set(
+        settings, model, dataset, scorer, stack, toolbox, make_source, held_out
+    )
     every = [*problems, *(eval_set.problems if eval_set else ())]
     batch = _batch(settings, *length_limits(model, every, settings.max_completion_length))
 
@@ -134,5 +147,7 @@ def _buffer(
     lookahead = Lookahead(settings.lag, finished=settings.lag)
     if settings.partial_rollouts:  # with --async-rewards, the next step is scored during the update
         lookahead = Lookahead(settings.lag, int(settings.async_rewards), total_steps)
-    prompts, dynamic = settings.prompts_per_step, settings.objective.dynamic_sampling
-    return RolloutBuffer(collector, prompts, lookahead, dynamic, settings.seed)
+    prompts = settings.prompts_per_step
+    dynamic = settings.objective.dynamic_sampling and not settings.teacher  # every group teaches
+    curriculum = Curriculum(len(source.problems)) if settings.curriculum else None
+    return RolloutBuffer(collector, prompts, lookahead, dynamic, settings.seed, curriculum)

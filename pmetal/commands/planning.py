@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
+from pmetal.commands.teacher import TeacherFiles
 from pmetal.config.commands import ModelCommandSettings
 from pmetal.config.sections import (
     AsyncSettings,
@@ -14,6 +15,7 @@ from pmetal.config.sections import (
     SamplingSettings,
     ToolSettings,
     VisionSettings,
+    WatchSettings,
     WeightSettings,
 )
 from pmetal.errors import InputError
@@ -58,10 +60,19 @@ def describe_workload(
         adapter_parameters=loaded,
         copies_weights=is_full and bool(getattr(settings, "beta", 0)),
         is_multi_turn=getattr(settings, "dataset", None) is None or _calls_tools(settings),
-        evaluates=bool(getattr(settings, "eval_dataset", None)),
+        evaluates=settings.section(WatchSettings).has_eval_rows,
         reward_model_bytes=reward_model_bytes(rewards),
         vision=VisionShape.read(folder, model, vision.max_image_size) if vision.vlm else None,
     )
+
+
+def with_teacher(workload: Workload, teacher: TeacherFiles | None) -> Workload:
+    if not (teacher and workload.update):
+        return workload
+    shape = ModelShape.read(teacher.folder, teacher.settings, teacher.quantise)
+    adapter = sum(w.nbytes for w in teacher.adapter.weights.values()) if teacher.adapter else 0
+    update = replace(workload.update, teacher=shape)
+    return replace(workload, update=update, teacher_bytes=shape.weight_bytes + adapter)
 
 
 def fit_or_refuse(workload: Workload, settings: ModelCommandSettings) -> MemoryPlan:
@@ -89,7 +100,7 @@ def _calls_tools(settings: ModelCommandSettings) -> bool:
 def _rollout_cost(
     model: ModelShape, settings: ModelCommandSettings, batch: BatchShape
 ) -> RolloutCost | None:
-    if getattr(settings, "eval_dataset", None):  # each held-out row has a prompt of its own
+    if settings.section(WatchSettings).has_eval_rows:  # each of them has a prompt of its own
         seqs = max(_EVALUATED_SEQS, batch.groups * batch.group_size)
         batch = replace(batch, group_size=1, groups=seqs)
     elif settings.command == "train":
@@ -127,13 +138,14 @@ def _remedies(workload: Workload, plan: MemoryPlan, settings: ModelCommandSettin
         "dropping --partial-rollouts": workload.rollout and workload.rollout.lag,
         "--grpo-kv-bits 8": in_rollout and has_plain_kv,
         f"a --max-completion-length below {batch.completion_tokens}": (
-            in_rollout or (in_update and settings.command == "grpo")
+            in_rollout or (in_update and settings.command != "train")
         ),
         f"a --max-seq-len below {batch.prompt_tokens}": (
             (in_update or in_rollout) and 4 * batch.prompt_tokens > batch.completion_tokens
         ),
         "a lower --lora-r": mode in ("lora", "qlora") and not workload.adapter_parameters,
         "a lower --max-image-size": workload.vision,
+        "a smaller --teacher": workload.teacher_bytes,
         "a smaller --reward-model": workload.reward_model_bytes,
         "--speculative in place of --draft-model": "draft_model" in plan.parts,
         "a higher --max-memory": settings.max_memory,

@@ -11,6 +11,7 @@ from pmetal.commands import fingerprints
 from pmetal.commands.eval_set import EvalSet
 from pmetal.commands.loading import Instruct, ModelFiles
 from pmetal.commands.migration import is_format_1, migrate_settings
+from pmetal.commands.teacher import TeacherFiles
 from pmetal.config.commands import TrainingSettings
 from pmetal.config.sections import RewardSettings, ToolSettings
 from pmetal.data.dataset import Dataset
@@ -64,6 +65,7 @@ class PreparedRun:
     make_source: Callable[[Engine, int], RolloutBuffer | SupervisedExamples]
     preview: Callable[[], tuple[str, list[int]]]  # the first prompt, and some prompts' lengths
     reward_input: str | None = None  # what reward functions are given: strings or messages
+    teacher: TeacherFiles | None = None
 
     @property
     def total_steps(self) -> int:

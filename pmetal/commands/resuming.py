@@ -15,7 +15,10 @@ logger = logging.getLogger(__name__)
 
 _REMEDY = "or start a new run with another -o."
 # The checkpoint's tensors, problem order and groups are valid only under these settings.
-_FIXED = {"train_mode", "lora_r", "lora_alpha", "lora_targets", "seed", "vlm", "algorithm"}
+_FIXED = {
+    *("train_mode", "lora_r", "lora_alpha", "lora_targets"),
+    *("seed", "vlm", "algorithm", "eval_fraction"),
+}
 _UNREMARKABLE = {
     "model",
     "dataset",

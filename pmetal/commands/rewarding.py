@@ -23,6 +23,7 @@ def make_scorer(
         overlong=(settings.max_completion_length, fraction) if fraction else None,
         task=settings.task_url is not None,
         environment=environment_rewards(toolbox) if toolbox else (),
+        may_be_empty=isinstance(settings, GrpoSettings) and bool(settings.teacher),
     )
     return Scorer(in_workers(rewards, toolbox) if toolbox and toolbox.has_environments else rewards)
 

@@ -3,7 +3,7 @@
 import functools
 import logging
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import mlx.core as mx
@@ -85,6 +85,7 @@ def build_loop(
         reference = policy.reference if start.adapter else None
         weights = _restore(policy, checkpoint)
         optimiser = Optimiser(weights, settings.section(WeightSettings), run.total_steps)
+        updater = build_updater(run, plan, policy, optimiser, world)
         engine, eval_engine = _engines(run, policy, plan.rollout)
         source = run.make_source(engine, run.total_steps)
         if checkpoint:
@@ -97,12 +98,11 @@ def build_loop(
             check_same(world, {"--eval-dataset": rows, "--adapter": adapter})
 
     state = checkpoint.state.trainer if checkpoint else TrainerState()
-    if (
-        checkpoint
-        and checkpoint.state.eval_set != constants.eval_set
-        and state.best_step is not None
-    ):
-        logger.warning("The held-out rows or their measure have changed: `best/` is chosen afresh.")
+    if checkpoint and checkpoint.state.eval_set != constants.eval_set:
+        if state.best_step is not None:
+            logger.warning(
+                "The held-out rows or their measure have changed: `best/` is chosen afresh."
+            )
         state = state.without_scores()
     writer = None
     if folder:
@@ -120,17 +120,23 @@ def build_loop(
             trust_remote_code=settings.trust_remote_code,
         )
         writer = RunWriter(RunFolder(folder), reporter, save, constants, reference)
-    updater = Updater(
+    intervals = settings.checkpoint_every, settings.checkpoint_minutes
+    recorder = Recorder(writer, source, optimiser, state, *intervals)
+    return Loop(source, updater, evaluator, recorder, stopper, settings.max_completion_length)
+
+
+def build_updater(
+    run: PreparedRun, plan: MemoryPlan, policy: Policy, optimiser: Optimiser, world: World
+) -> Updater:
+    return Updater(
         *(policy, optimiser, run.algorithm, world),
         temperature=run.temperature,
         micro_batch_tokens=plan.micro_batch_tokens,
         recompute=plan.recompute,
-        seed=settings.seed,
+        seed=run.settings.seed,
         logit_rows=plan.logit_rows,
+        teacher=run.teacher.load() if run.teacher else None,
     )
-    intervals = settings.checkpoint_every, settings.checkpoint_minutes
-    recorder = Recorder(writer, source, optimiser, state, *intervals)
-    return Loop(source, updater, evaluator, recorder, stopper, settings.max_completion_length)
 
 
 def _engines(run: PreparedRun, policy: Policy, budget: Budget) -> tuple[Engine, Engine]:
@@ -189,11 +195,17 @@ def _constants(run: PreparedRun, model: str, policy: Policy, budgets: list[int])
     )
 
 
-def _measure_fingerprint(run: PreparedRun) -> str | None:
-    """Covers all that a held-out score depends on, besides the weights."""
-    if not (held_out := run.eval_set):
-        return None
+def _measure_fingerprint(run: PreparedRun) -> str:
+    """Covers all that a score depends on besides the weights, so that only like scores compare."""
     chat = run.model.chat
+    prompt = chat.settings.system_prompt, chat.settings.reasoning_rewards, chat.settings.thinks
+    sampling = run.settings.section(SamplingSettings).model_dump()
+    if not (held_out := run.eval_set):  # the verdict then compares training problems
+        chosen = to_plain(run.settings.section(RewardSettings))
+        names = [PurePath(spec).name for spec in chosen["reward"]]
+        return fingerprints.digest(
+            names, sorted(run.reward_fingerprints.values()), sampling, prompt
+        )
     rewards: Any = None
     if held_out.measure == "reward":
         weights = [(reward.name, reward.weight) for reward in held_out.scorer.task_rewards]
@@ -201,8 +213,6 @@ def _measure_fingerprint(run: PreparedRun) -> str | None:
         options = [own.reward_model_template, own.reward_messages]
         options += filter(None, [own.gold_list, own.judge_model])
         rewards = (weights, options, sorted(run.reward_fingerprints.values()))
-    prompt = chat.settings.system_prompt, chat.settings.reasoning_rewards, chat.settings.thinks
-    sampling = run.settings.section(SamplingSettings).model_dump()
     return fingerprints.digest(
         held_out.fingerprint, held_out.measure, rewards, sampling, prompt, chat.template_source
     )

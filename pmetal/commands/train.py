@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pmetal.commands.eval_set import read_eval_set
+from pmetal.commands.eval_set import hold_out, read_eval_set
 from pmetal.commands.finish import Summary
 from pmetal.commands.inputs import (
     has_gold,
@@ -88,11 +88,13 @@ def _prepare(settings: TrainSettings, start: RunStart) -> PreparedRun:
     model = start.find_model(settings, instruction)
     chat, size = model.chat, settings.prompts_per_step
     dataset = usable_rows(dataset, settings, chat, scorer)
-    dataset = _within_context(dataset, model)
+    dataset, held_out = hold_out(_within_context(dataset, model), settings.eval_fraction)
     make_source = functools.partial(
         DatasetSource, chat=chat, settings=settings.section(SamplingSettings)
     )
-    eval_set = read_eval_set(settings, model, dataset, scorer, start.stack, toolbox, make_source)
+    eval_set = read_eval_set(
+        settings, model, dataset, scorer, start.stack, toolbox, make_source, held_out
+    )
     # The loss is the measure if nothing grades a reply, or an answer would need tools to run.
     if eval_set and (toolbox or not (scorer or (is_maths and has_gold(eval_set.problems)))):
         examples = [taught_group(chat, problem) for problem in eval_set.problems]

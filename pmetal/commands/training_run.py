@@ -11,7 +11,7 @@ from pmetal.checkpoints.resume import find_checkpoint
 from pmetal.commands import finish, resuming
 from pmetal.commands.finish import Summary
 from pmetal.commands.migration import is_format_1, migrate_checkpoint
-from pmetal.commands.planning import describe_workload, fit_or_refuse
+from pmetal.commands.planning import describe_workload, fit_or_refuse, with_teacher
 from pmetal.commands.prepared import PreparedRun, RunStart
 from pmetal.commands.ranks import check_same_inputs, check_same_settings
 from pmetal.commands.start import build_loop, run_facts
@@ -27,7 +27,10 @@ from pmetal.training.signals import Stopper, StopRequested, awake
 
 logger = logging.getLogger(__name__)
 
-_INPUTS = ("model", "adapter", "draft_model", "reward_model", "dataset", "eval_dataset")
+_INPUTS = (
+    *("model", "adapter", "draft_model", "reward_model", "teacher"),
+    *("dataset", "eval_dataset"),
+)
 
 
 def run_training(settings: TrainingSettings, prepare: Callable[[RunStart], PreparedRun]) -> Summary:
@@ -45,9 +48,9 @@ def run_training(settings: TrainingSettings, prepare: Callable[[RunStart], Prepa
             else:
                 _log_only_warnings(stack)
             with stopper.interruptible():
-                start = _find_start(settings, world, folder, stack)
+                start = find_start(settings, world, folder, stack)
                 run = prepare(start)
-                plan = _check_and_plan(run, start)
+                plan = check_and_plan(run, start)
                 facts = run_facts(run, plan, world, folder)
                 if settings.dry_run:
                     return _preview(run, facts)
@@ -68,7 +71,7 @@ def run_training(settings: TrainingSettings, prepare: Callable[[RunStart], Prepa
         return finish.conclude(settings, facts, loop, cause)
 
 
-def _find_start(
+def find_start(
     settings: TrainingSettings, world: World, folder: Path | None, stack: contextlib.ExitStack
 ) -> RunStart:
     """Makes the checks that need no rows, and reads the checkpoint or adapter to start from."""
@@ -86,7 +89,7 @@ def _find_start(
     )
 
 
-def _check_and_plan(run: PreparedRun, start: RunStart) -> MemoryPlan:
+def check_and_plan(run: PreparedRun, start: RunStart) -> MemoryPlan:
     world, checkpoint = start.world, start.checkpoint
     if checkpoint:
         resuming.check_run(checkpoint, run)
@@ -95,6 +98,7 @@ def _check_and_plan(run: PreparedRun, start: RunStart) -> MemoryPlan:
                 "The run has taken its steps. For more, add --max-steps with a larger number."
             )
     workload = describe_workload(run.model.folder, run.settings, run.batch, start.adapter)
+    workload = with_teacher(workload, run.teacher)
     plan = fit_or_refuse(workload, run.settings)
     check_same_inputs(world, run)
 

@@ -10,6 +10,7 @@ from pmetal.config.sections import (
     TASK_REWARDS,
     AdapterSettings,
     AsyncSettings,
+    CurriculumSettings,
     DataSettings,
     EngineSettings,
     GroupSettings,
@@ -97,6 +98,16 @@ class TrainingSettings(
                 "--train-mode full cannot start from --adapter. Fuse it first with "
                 "`pmetal export --format mlx`, and give that folder as --model."
             )
+        if self.eval_fraction and self.eval_dataset is not None:
+            raise ValueError(
+                "--eval-fraction and --eval-dataset both give held-out rows. Drop one."
+            )
+        if self.eval_fraction and self.dataset is None:
+            raise ValueError("--eval-fraction needs a --dataset. Use --eval-every in its place.")
+        if self.eval_every and self.dataset is not None and not self.has_eval_rows:
+            raise ValueError(
+                "--eval-every needs rows to evaluate on. Add --eval-dataset or --eval-fraction."
+            )
         return self
 
 
@@ -122,8 +133,6 @@ class TrainSettings(TrainingSettings, RewardChoice):
     def _has_rows(self) -> Self:
         if self.dataset is None:
             raise ValueError("--dataset is required: a file, a folder of splits or a Hub id.")
-        if self.eval_every and self.eval_dataset is None:
-            raise ValueError("--eval-every needs rows to evaluate on. Add --eval-dataset.")
         return self
 
 
@@ -133,6 +142,7 @@ class GrpoSettings(
     EngineSettings,
     ObjectiveSettings,
     RewardSettings,
+    CurriculumSettings,
     AsyncSettings,
     RolloutSettings,
 ):
@@ -146,8 +156,6 @@ class GrpoSettings(
             )
         if self.dataset is None and not self.task_url and not self.max_steps:
             raise ValueError("With no --dataset, only --max-steps can end the run. Give it.")
-        if self.eval_every and self.eval_dataset is None and self.dataset is not None:
-            raise ValueError("--eval-every needs rows to evaluate on. Add --eval-dataset.")
         if self.task_url and self.eval_dataset is not None:
             raise ValueError(
                 "A task app is evaluated on held-out seeds. Replace --eval-dataset with "
@@ -159,7 +167,13 @@ class GrpoSettings(
             raise ValueError(
                 "--partial-rollouts cannot pause an episode for an update. Drop it, or --task-url."
             )
-        if self.num_generations < 2:
+        if self.teacher and self.vlm:
+            raise ValueError("A --teacher is not shown images. Drop it, or --vlm.")
+        if self.teacher and self.curriculum:
+            raise ValueError(
+                "--curriculum passes over groups that a --teacher can teach from. Drop one of them."
+            )
+        if self.num_generations < 2 and not self.teacher:
             raise ValueError(
                 "--num-generations must be 2 or more: a completion's advantage is measured "
                 "against the others of its group."
@@ -170,6 +184,29 @@ class GrpoSettings(
                 "and teach nothing. Raise it."
             )
         return self
+
+
+class ProbeSettings(GrpoSettings):
+    """Probe"""
+
+    command = "probe"
+
+    problems: int = setting(32, "The number of problems to sample a group for.", ge=1)
+    keep: Path | None = setting(
+        None,
+        "Write the rows whose rewards varied to this new .jsonl or .parquet file.",
+        metavar="FILE",
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _starts_afresh(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("resume") or values.get("dry_run"):
+            raise ValueError(
+                "probe takes neither --resume nor --dry-run. To probe a trained policy, give "
+                "--config RUN/config.toml --adapter RUN."
+            )
+        return values
 
 
 class QuantiseSettings(Section):

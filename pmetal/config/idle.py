@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 # Each list of settings applies only if one of the settings in its key is on.
 _NEEDS = {
+    ("teacher",): ["teacher_weight"],
     ("vlm",): ["max_image_size"],
     ("async_rewards", "partial_rollouts"): ["max_policy_age"],
     ("speculative", "draft_model"): ["speculative_draft_tokens"],
@@ -61,6 +62,8 @@ def _idle(settings: Section) -> Iterator[tuple[Iterable[str], str]]:
         yield ["lora_r", "lora_alpha", "lora_dropout", "lora_targets"], "with --train-mode full"
     if isinstance(settings, ObjectiveSettings) and settings.objective.updates_per_step == 1:
         yield ["epsilon", "epsilon_high", "ratio_level"], "with --updates-per-step 1"
-    if isinstance(settings, TrainSettings) and settings.eval_dataset is None:
+    if getattr(settings, "teacher", None):
+        yield ["dynamic_sampling"], "with --teacher, for which every group counts"
+    if isinstance(settings, TrainSettings) and not settings.has_eval_rows:
         sampling = [n for n in SamplingSettings.model_fields if n != "max_completion_length"]
         yield sampling, "without --eval-dataset"

@@ -49,6 +49,7 @@ class _Shared(TypedDict, total=False):
 class _Training(_Shared, total=False):
     log_metrics: StrPath | bool
     eval_dataset: StrPath | Sequence[Mapping[str, Any]] | None
+    eval_fraction: float | None
     eval_every: int | None
     report_to: Literal["wandb", "tensorboard"] | Sequence[Literal["wandb", "tensorboard"]]
     train_mode: Literal["lora", "qlora", "full"]
@@ -91,6 +92,7 @@ class GrpoKeywords(_Training, total=False):
     partial_rollouts: bool
     async_rewards: bool
     max_policy_age: int
+    curriculum: bool
     judge_url: str | None
     judge_model: str | None
     judge_rubric: StrPath | None
@@ -113,6 +115,8 @@ class GrpoKeywords(_Training, total=False):
     mask_truncated: bool | None
     dynamic_sampling: bool | None
     overlong_fraction: float | None
+    teacher: StrPath | None
+    teacher_weight: float
     grpo_kv_bits: Literal[2, 4, 8] | None
     speculative: bool
     speculative_draft_tokens: int

@@ -36,7 +36,7 @@ _NOT_SAVED = {
     "trust_remote_code",
 }
 MAY_BE_PATHS = {
-    *("model", "adapter", "draft_model", "reward_model"),
+    *("model", "adapter", "draft_model", "reward_model", "teacher"),
     *("dataset", "eval_dataset", "chat_template", "reward", "tools", "environment"),
     *("json_schema", "database_dir", "judge_rubric"),
 }

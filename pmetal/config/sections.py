@@ -259,6 +259,15 @@ class ObjectiveSettings(Section):
         ge=0,
         le=1,
     )
+    teacher: str | None = setting(
+        None,
+        "Also teach the policy to choose the tokens that this model would: a Hugging Face id, a "
+        "folder or a run. It needs the policy's vocabulary.",
+        metavar="MODEL",
+    )
+    teacher_weight: float = setting(
+        1.0, "A token's advantage gains this times the teacher's log-prob less the policy's.", gt=0
+    )
 
     @property
     def objective(self) -> Algorithm:
@@ -366,6 +375,14 @@ class RewardSettings(RewardChoice):
         "for an async one, 8 for judge, and up to 4 for sql and python_tests.",
         ge=1,
         le=1024,
+    )
+
+
+class CurriculumSettings(Section):
+    """Sampling"""
+
+    curriculum: bool = setting(
+        False, "In later epochs, pass over the problems whose last groups had no reward variance."
     )
 
 
@@ -520,9 +537,16 @@ class WatchSettings(Section):
     eval_dataset: str | list[dict[str, Any]] | None = setting(
         None, "Held-out rows to evaluate on. The best adapter is kept in best/."
     )
+    eval_fraction: float | None = setting(
+        None, "Hold this share of the dataset's problems out, and evaluate on them.", gt=0, lt=1
+    )
     eval_every: int | None = setting(
         None, "Evaluate after this many steps. Default: only at the start and the end.", ge=1
     )
     report_to: list[Literal["wandb", "tensorboard"]] = setting(
         [], "Also log the metrics to this tracker. Repeatable."
     )
+
+    @property
+    def has_eval_rows(self) -> bool:
+        return self.eval_dataset is not None or self.eval_fraction is not None

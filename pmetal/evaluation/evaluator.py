@@ -46,6 +46,7 @@ class Evaluation:
     metrics: Metrics  # for the log
     measure: Measure  # what chooses `best/`
     scores: tuple[float | None, ...]  # by that measure, for each problem
+    truncated: tuple[bool, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -83,4 +84,6 @@ class Evaluator:
         if self.get_losses:
             losses = self.get_losses()
             return Evaluation(metrics | {"eval/loss": mean(losses)}, self.measure, tuple(losses))
-        return Evaluation(metrics, self.measure, tuple(measured(s, self.measure) for s in scores))
+        measures = tuple(measured(score, self.measure) for score in scores)
+        truncated = tuple(c.truncated for one in groups for c in one.group.completions)
+        return Evaluation(metrics, self.measure, measures, truncated)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from pmetal.evaluation.stats import LEVEL, interval, mean_interval, paired_p_value, pass_at
-from pmetal.records import Score, ScoredGroup, mean
+from pmetal.records import ProblemScore, Score, ScoredGroup, mean
 from pmetal.rewards.scorer import Scorer
 
 Measure = Literal["accuracy", "reward", "loss"]
@@ -20,6 +20,17 @@ def measure_of(scorer: Scorer) -> Measure:
 
 def measured(score: Score, measure: Measure) -> float | None:
     return score.terms.get("accuracy") if measure == "accuracy" else score.task_total
+
+
+def problem_score(problem: int, scored: ScoredGroup, measure: Measure) -> ProblemScore | None:
+    """Returns None if no sample was scored."""
+    samples = [
+        (score, completion.truncated)
+        for one, completion in zip(scored.scores, scored.group.completions, strict=True)
+        if (score := measured(one, measure)) is not None
+    ]
+    columns = zip(*((score, cut, score * cut) for score, cut in samples), strict=True)
+    return ProblemScore(problem, *(float(statistics.mean(c)) for c in columns)) if samples else None
 
 
 @dataclass(frozen=True, slots=True)

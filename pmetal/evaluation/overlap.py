@@ -32,10 +32,10 @@ class ProblemHashes:
 
 
 def _hashes(problems: Sequence[Problem]) -> np.ndarray:
-    return np.frombuffer(b"".join(map(_hash, problems)), "<u8")
+    return np.fromiter(map(problem_hash, problems), "<u8", len(problems))
 
 
-def _hash(problem: Problem) -> bytes:
+def problem_hash(problem: Problem) -> int:
     """Hashes a problem's text and images, ignoring spacing and the system prompt."""
     texts = []
     for message in problem.messages:
@@ -48,4 +48,4 @@ def _hash(problem: Problem) -> bytes:
         digest.update(json.dumps(problem.columns, sort_keys=True, default=str).encode())
     for image in problem.images:
         digest.update(image if isinstance(image, bytes) else image.read_bytes())
-    return digest.digest()
+    return int.from_bytes(digest.digest(), "little")

@@ -1,5 +1,6 @@
 """Intervals and tests. Samples of one problem are correlated, so the unit is the problem."""
 
+import functools
 import math
 import statistics
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ import numpy as np
 
 LEVEL = 0.05  # intervals are at 95%
 _STEPS = 128
+_PERMUTATIONS = 999
 _Z = statistics.NormalDist().inv_cdf(1 - LEVEL / 2)
 
 
@@ -29,14 +31,42 @@ def mean_interval(means: Sequence[float]) -> tuple[float, float] | None:
     """Student's interval for the mean of rewards on any scale. One problem gives none."""
     if (freedom := len(means) - 1) < 1:
         return None
+    error = statistics.stdev(means) / math.sqrt(len(means))
+    return _t_interval(statistics.mean(means), error, freedom)
+
+
+def difference_interval(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
+    """Student's interval for the second mean less the first, of two samples of one size."""
+    error = math.hypot(statistics.stdev(first), statistics.stdev(second)) / math.sqrt(len(first))
+    # These degrees of freedom are enough even if the two variances differ.
+    return _t_interval(statistics.mean(second) - statistics.mean(first), error, len(first) - 1)
+
+
+def _t_interval(centre: float, error: float, freedom: int) -> tuple[float, float]:
+    reach = _t_quantile(freedom) * error
+    return centre - reach, centre + reach
+
+
+@functools.cache
+def _t_quantile(freedom: int) -> float:
     import mpmath
 
     def tails(t: float) -> float:
         return mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t * t), regularized=True)
 
-    t = float(mpmath.findroot(lambda t: tails(t) - LEVEL, (1.9, 13), solver="anderson"))
-    centre, reach = statistics.mean(means), t * statistics.stdev(means) / math.sqrt(len(means))
-    return centre - reach, centre + reach
+    return float(mpmath.findroot(lambda t: tails(t) - LEVEL, (1.9, 13), solver="anderson"))
+
+
+def permutation_p_value(first: Sequence[float], second: Sequence[float]) -> float:
+    """Returns how often two means would differ as much, if the values were dealt at random."""
+    values, random = np.array([*first, *second]), np.random.default_rng(0)
+    values -= values.mean()  # so that the first side's sum measures the difference
+    rows = max(1, 2**20 // len(values))  # of permutations that are held at once
+    sizes = np.diff([*range(0, _PERMUTATIONS, rows), _PERMUTATIONS])
+    dealt = (random.permuted(np.tile(values, (size, 1)), axis=1) for size in sizes)
+    sums = np.concatenate([block[:, : len(first)].sum(1) for block in dealt])
+    as_large = np.abs(sums) >= abs(values[: len(first)].sum()) - 1e-9 * np.abs(values).max()
+    return (1 + int(as_large.sum())) / (1 + _PERMUTATIONS)
 
 
 def pass_at(k: int, right: int, samples: int) -> float:

@@ -6,7 +6,7 @@ On a CPU the NumPy calls evaluate an adapter's training pass in turn, so there i
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pmetal.engine.scheduler import Budget
 from pmetal.memory.shape import BlockShape, ModelShape
@@ -42,6 +42,7 @@ class UpdateCost:
     updates: int  # optimiser updates per step
     recompute: bool | None = None  # gradient checkpointing; None lets the plan choose
     logit_rows: int = LOGIT_ROWS
+    teacher: ModelShape | None = None  # which runs forward on each micro-batch
 
     def state(self) -> int:
         """Counts the adapter, Adam's two moments and, for a 16-bit model, the master weights."""
@@ -69,7 +70,14 @@ class UpdateCost:
             working = max(kept) + (scores if self._is_in_turn() else working)
         gradients = 8 * self.trained  # the accumulated gradient and this micro-batch's
         held = self._snapshot() + gradients + stored + self._head(tokens)
-        return int(held + max(working, self._chunks(tokens)))
+        return max(int(held + max(working, self._chunks(tokens))), self._teacher_pass(tokens))
+
+    def _teacher_pass(self, tokens: int) -> int:
+        """A pass that keeps nothing for a backward pass needs less than one with checkpointing."""
+        if not self.teacher:
+            return 0
+        frozen = replace(self, model=self.teacher, trained=0, rank=1, teacher=None)
+        return self._snapshot() + frozen.training_pass(tokens, recompute=True)
 
     def _snapshot(self) -> int:
         """Counts the last step's state, which the recorder keeps until this step's last update."""

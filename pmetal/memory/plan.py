@@ -44,6 +44,7 @@ class Workload:
     is_multi_turn: bool = False  # later turns can reuse the KV of earlier ones
     evaluates: bool = False  # on held-out problems, between steps
     reward_model_bytes: int = 0
+    teacher_bytes: int = 0
     vision: VisionShape | None = None
 
 
@@ -181,6 +182,7 @@ def _held_throughout(workload: Workload) -> dict[str, int]:
         "weights": model.weight_bytes,
         "adapter": 4 * workload.adapter_parameters,
         "draft_model": sum(draft.weight_bytes for draft in rollout.models[1:]) if rollout else 0,
+        "teacher": workload.teacher_bytes,
         "training_state": workload.update.state() if workload.update else 0,
         "reference": model.weight_bytes * workload.copies_weights,
         "reward_model": process + workload.reward_model_bytes if workload.reward_model_bytes else 0,

@@ -22,6 +22,7 @@ class LossInputs:
     old: mx.array | None = None  # the policy's at the step's start; None in the first update
     reference: mx.array | None = None  # the reference model's; None at beta 0
     sampler: mx.array | None = None  # the engine's, from sampling; None in supervised training
+    teacher: mx.array | None = None  # the model's that is being distilled, if there is one
 
 
 def policy_loss(
@@ -37,9 +38,15 @@ def policy_loss(
 
     old = mx.stop_gradient(logprobs) if inputs.old is None else inputs.old
     log_ratio = logprobs - old
+    sums = {}
+    if inputs.teacher is not None:  # on-policy distillation: the gradient of the reverse KL
+        advantage += algorithm.teacher_weight * (inputs.teacher - old)
+        sums["teacher/kl"] = (old - inputs.teacher).sum()
     if algorithm.ratio_level == "sequence":
         summed = mx.zeros(len(samples)).at[owner].add(log_ratio)
         ratio = mx.exp(summed / mx.array(lengths))[owner]
+        if inputs.teacher is not None:  # GSPO-token, so that each token gets its own advantage
+            ratio = mx.stop_gradient(ratio) * mx.exp(logprobs - mx.stop_gradient(logprobs))
     else:
         ratio = mx.exp(log_ratio)
 
@@ -51,7 +58,7 @@ def policy_loss(
         clipped |= (ratio < low) & (advantage < 0)
         bounded = mx.stop_gradient(mx.clip(ratio, low, high))
         losses = -mx.where(clipped, bounded, ratio) * advantage
-    sums = {"clip_ratio/region_mean": clipped.sum()}
+    sums["clip_ratio/region_mean"] = clipped.sum()
 
     if inputs.sampler is not None:
         gap = old - inputs.sampler

@@ -27,6 +27,7 @@ class Algorithm:
     mask_truncated: bool = False
     dynamic_sampling: bool = False
     overlong_fraction: float = 0.0
+    teacher_weight: float = 1.0  # counts only where there is a teacher
 
     @property
     def ratio_bounds(self) -> tuple[float, float]:

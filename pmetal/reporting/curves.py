@@ -29,6 +29,7 @@ SECTIONS = {
         Chart("rewards/*/failures", "Failures of *", "errors and time-outs"),
         Chart("frac_reward_zero_std", "Zero-variance groups", "all advantages 0", is_share=True),
         Chart("dynamic_sampling/rounds", "Sampling rounds", "of dynamic sampling"),
+        Chart("curriculum/waiting", "Problems passed over", "by the curriculum", is_share=True),
         Chart("completions/mean_length", "Length", "mean tokens", in_terminal=True),
         Chart("completions/clipped_ratio", "Truncated", "at the token limit", is_share=True),
         Chart("tools/call_frequency", "Tool calls", "per episode", in_terminal=True),
@@ -37,6 +38,7 @@ SECTIONS = {
     "Policy": [
         Chart("entropy", "Entropy", "nats per token", in_terminal=True),
         Chart("kl", "KL", "from the starting policy", in_terminal=True),
+        Chart("teacher/kl", "KL from the teacher", "nats per token", in_terminal=True),
         Chart("grad_norm", "Gradient norm", "before clipping"),
         Chart("loss", "Loss"),
         Chart("clip_ratio/region_mean", "Clipped tokens", is_share=True),

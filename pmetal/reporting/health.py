@@ -56,6 +56,8 @@ class Health:
         return next((mean for mean in means if mean is not None), None)
 
     def _no_spread(self) -> str | None:
+        if self._config.get("teacher"):
+            return None  # such groups still teach
         if (self._mean("dynamic_sampling/kept_groups", SHORT) or 0) >= 1:
             return None  # frac_reward_zero_std includes groups that dynamic sampling replaced
         if self._mean("frac_reward_zero_std", SHORT) == 1:
@@ -105,7 +107,7 @@ class Health:
 
     def _identical_samples(self) -> str | None:
         is_solved = (self._accuracy(SHORT) or 0) >= 0.9
-        if is_solved or (self._mean(_IDENTICAL, SHORT) or 0) < 0.9:
+        if is_solved or self._config.get("teacher") or (self._mean(_IDENTICAL, SHORT) or 0) < 0.9:
             return None
         narrowing = ["--top-p"] * ((self._config.get("top_p") or 1) < 1)
         narrowing += ["--top-k"] * bool(self._config.get("top_k"))

@@ -4,7 +4,7 @@ import logging
 import tomllib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,7 @@ class RunHistory:
     steps: int
     series: Mapping[str, Series]
     warnings: tuple[tuple[int, str], ...]  # with the step at which each arose
+    settings: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def completions(self) -> Path:
@@ -55,6 +56,13 @@ class RunHistory:
     def main_metric(self) -> str:
         """The metric that shows whether the run is learning."""
         return "loss" if "reward" not in self.series and "loss" in self.series else "reward"
+
+    @property
+    def verdict(self) -> str | None:
+        """The run's own sentence on whether the model improved. A run has it once it has ended."""
+        details = self.facts.get("verdict_details")
+        text = details.get("text") if isinstance(details, dict) else None
+        return text[:500] if isinstance(text, str) and self.status != "unfinished" else None
 
     @property
     def progress(self) -> str:
@@ -84,6 +92,7 @@ class RunHistory:
             **{key: str(v) if (v := self.facts.get(key)) else None for key in ("method", "model")},
             "status": self.status,
             "steps": self.steps,
+            "verdict": str(self.facts.get("verdict")) if self.verdict else None,
             "seconds": self.seconds(),
             "warnings": [{"step": step, "message": text} for step, text in self.warnings],
             "metrics": {
@@ -106,9 +115,20 @@ def read_runs(paths: Sequence[Path]) -> list[RunHistory]:
     return [replace(r, name=str(r.path)) if names.count(r.name) > 1 else r for r in runs]
 
 
+def differing_settings(runs: Sequence[RunHistory]) -> dict[str, list[str]]:
+    """Returns each run's value, as text, of every setting in which the runs differ."""
+    known = [run.settings for run in runs if run.settings]
+    names = dict.fromkeys(name for settings in known for name in settings)
+    return {
+        name: [mask_secrets(str(run.settings.get(name, "-")))[:200] for run in runs]
+        for name in names
+        if any(settings.get(name) != known[0].get(name) for settings in known)
+    }
+
+
 def _read_run(path: Path) -> RunHistory:
-    facts = _settings(path)
-    health, warnings = Health(dict(facts)), []
+    settings = _settings(path)
+    facts, health, warnings = dict(settings), Health(settings), []
     points: dict[str, dict[int, float]] = defaultdict(dict)  # a step logged twice counts once
     status, steps = "unfinished", 0
     for line in _lines(path):
@@ -130,7 +150,8 @@ def _read_run(path: Path) -> RunHistory:
     for key, by_step in points.items():
         order = sorted(by_step)
         series[key] = Series(np.array(order), np.array([by_step[s] for s in order], float))
-    return RunHistory(path.resolve().name, path, facts, status, steps, series, tuple(warnings))
+    name = path.resolve().name
+    return RunHistory(name, path, facts, status, steps, series, tuple(warnings), settings)
 
 
 def _lines(path: Path) -> list[Line]:

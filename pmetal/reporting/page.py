@@ -18,7 +18,7 @@ from pmetal import __version__
 from pmetal.errors import InputError
 from pmetal.files import write_atomically
 from pmetal.reporting.curves import Chart, charts_for, downsample
-from pmetal.reporting.history import RunHistory
+from pmetal.reporting.history import RunHistory, differing_settings
 from pmetal.reporting.samples import SampledGroup, groups_at
 from pmetal.reporting.text import duration, figure
 
@@ -72,6 +72,10 @@ def _render(runs: Sequence[RunHistory], step: int | None) -> str:
     template = jinja2.Template((assets / "page.html").read_text("utf-8"), autoescape=True)
     return template.render(
         runs=[(run, run.description(_name_only), list(_headlines(run))) for run in runs],
+        differences={
+            name: [_without_folders(_name_only(value)) for value in values]
+            for name, values in differing_settings(runs).items()
+        },
         sections=sections,
         has_groups=any(run["groups"] for run in data["runs"]),
         has_times=any(run.seconds() for run in runs),

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pmetal.reporting.curves import Chart, charts_for, downsample
-from pmetal.reporting.history import RunHistory
+from pmetal.reporting.history import RunHistory, differing_settings
 from pmetal.reporting.samples import SampledGroup, groups_at
 from pmetal.reporting.text import duration, figure, inert
 
@@ -30,6 +30,11 @@ def print_report(runs: Sequence[RunHistory], step: int | None = None) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     for index, run in enumerate(runs):
         console.print(Group(*_overview(run, _COLOURS[index % len(_COLOURS)]), ""))
+    if differences := differing_settings(runs):
+        table = Table.grid(padding=(0, 2))
+        for name, values in [("setting", [run.name for run in runs]), *differences.items()]:
+            table.add_row(*(Text(inert(cell)) for cell in (name, *values)))
+        console.print(table, "")
     across = max(1, min(3, console.width // 40))
     width = max(10, min(70, console.width // across - _AXIS - 2))
     charts = [chart for section in charts_for(runs).values() for chart in section]
@@ -68,6 +73,8 @@ def _overview(run: RunHistory, colour: str) -> Iterator[RenderableType]:
         total = sum(spent.values())
         shares = ", ".join(f"{label} {seconds / total:.0%}" for label, seconds in spent.items())
         rows.add_row("time", f"{duration(total)}: {shares}")
+    if run.verdict:
+        rows.add_row("verdict", Text(inert(run.verdict)))
     for step, warning in run.warnings:
         rows.add_row(f"step {step:,}", Text(inert(warning), "yellow"))
     yield Padding(rows, (0, 0, 0, 2), expand=False)

@@ -32,6 +32,7 @@ def choose_rewards(
     overlong: tuple[int, float] | None = None,
     task: bool = False,
     environment: Sequence[Weighted] = (),
+    may_be_empty: bool = False,
 ) -> list[Weighted]:
     """Returns the rewards to use, without starting their worker processes.
 
@@ -87,7 +88,7 @@ def choose_rewards(
         add("accuracy", DefaultAccuracy(settings.reward_timeout))
     if settings.reward_model:
         add("reward_model", RewardModel(settings), settings.reward_model_weight)
-    if not chosen:
+    if not (chosen or may_be_empty):
         format_only = " To train on the format alone, give --reward format." if reasoning else ""
         raise InputError(
             "There is nothing to reward: no row has a gold answer. Name the column of answers "

@@ -35,7 +35,7 @@ class Collector:
     def __init__(self, source: GroupSource, scorer: Scorer, world: World, total_steps: int) -> None:
         self.source, self.world = source, world
         self.rollout_s = self.wait_s = 0.0
-        self._scorer, self._total_steps = scorer, total_steps
+        self.scorer, self._total_steps = scorer, total_steps
         self._sampling: dict[Draw, PendingGroup] = {}
 
     def submit(self, draws: Sequence[Draw], step: int) -> list[PendingGroup]:
@@ -102,7 +102,7 @@ class Collector:
 
     def _start_scoring(self, pending: PendingGroup, group: Group) -> None:
         pending.group = group
-        pending.scoring = self._scorer.submit(group, pending.step, self._total_steps)
+        pending.scoring = self.scorer.submit(group, pending.step, self._total_steps)
 
     def _decode(self, plain: Any) -> ScoredGroup:
         scored = _SCORED.validate_python(plain)

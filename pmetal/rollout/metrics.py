@@ -15,6 +15,7 @@ _RESERVED_NAMES = {
 _RESERVED_PREFIXES = (
     *("clip_ratio/", "completions/", "dynamic_sampling/", "eval/", "memory/", "rewards/"),
     *("rollout/", "sampling/", "speculative/", "time/", "tools/", "train/", "update/"),
+    *("curriculum/", "teacher/"),
     *("custom/", "_"),  # Weights & Biases starts its own names with an underscore
 )
 

@@ -1,5 +1,8 @@
 """The order in which a run draws its problems."""
 
+import itertools
+from collections.abc import Callable
+
 import numpy as np
 
 from pmetal.records import Draw
@@ -13,10 +16,13 @@ class ProblemStream:
         self._size, self._seed = size, seed
         self._epoch, self._order = -1, np.empty(0, int)
 
-    def take(self, count: int) -> list[Draw]:
-        numbers = range(self.drawn, self.drawn + count)
-        self.drawn += count
-        return [self.at(number) for number in numbers]
+    def take(self, count: int, is_due: Callable[[Draw], bool] | None = None) -> list[Draw]:
+        """Returns the next `count` draws that are due. Those that are not still use up a number."""
+        draws = list(
+            itertools.islice(filter(is_due, map(self.at, itertools.count(self.drawn))), count)
+        )
+        self.drawn = draws[-1].number + 1 if draws else self.drawn
+        return draws
 
     def at(self, number: int) -> Draw:
         epoch, place = divmod(number, self._size)

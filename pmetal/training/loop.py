@@ -1,13 +1,13 @@
 """The training loop. Every algorithm, model, source of problems and rank runs this one."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pmetal.evaluation.evaluator import Evaluator
 from pmetal.objective.advantages import advantages
 from pmetal.objective.batch import minibatches
 from pmetal.ops import device
-from pmetal.records import Metrics
+from pmetal.records import Metrics, ProblemScore
 from pmetal.training.recorder import Recorder
 from pmetal.training.rl import RolloutBuffer
 from pmetal.training.sft import SupervisedExamples
@@ -56,6 +56,7 @@ class Loop:
                 metrics=buffer.metrics(pending, kept, step),
                 tokens=sum(one.group.tokens for one in scored),
                 scored=kept,
+                first_draws=buffer.first_draws(scored),
             )
             # 5. Update the weights.
             update = self._update(data, step, began)
@@ -67,12 +68,17 @@ class Loop:
         with self.stopper.interruptible():
             data = examples.next_step()
             update = self._update(data, step, began)
+        if (data.metrics["epoch"] or 0) <= 1 and not update["update/skipped"]:
+            data = replace(data, first_draws=[ProblemScore(step, update["loss"] or 0)])
         self.recorder.record(data, update)
 
     def _update(self, data: StepData, step: int, began: float) -> Metrics:
         self.recorder.activity("updating")
         algorithm = self.updater.algorithm
-        batches = minibatches(data.groups, data.advantages, algorithm, self.max_completion_length)
+        weights = data.advantages
+        if self.updater.teacher:  # who also teaches the completions that no reward scored
+            weights = [[advantage or 0.0 for advantage in of_group] for of_group in weights]
+        batches = minibatches(data.groups, weights, algorithm, self.max_completion_length)
         metrics = self.updater.step(batches, step)
         check_new_weights(self.updater.policy, data.groups[0])
         return metrics | {

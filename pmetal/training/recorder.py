@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from pmetal.checkpoints.store import Checkpoint, amend_checkpoint, save_checkpoi
 from pmetal.evaluation.evaluator import Evaluation
 from pmetal.files import write_atomically, writing
 from pmetal.models.tensors import Tensors
-from pmetal.records import Metrics, mean
+from pmetal.records import Group, Metrics, mean
 from pmetal.reporting.logs import plain
 from pmetal.reporting.reporter import Reporter
 from pmetal.training.optimiser import Optimiser
@@ -45,6 +45,7 @@ class Recorder:
         self.state = self.saved = self.initial = state
         self._writer, self._source, self._optimiser = writer, source, optimiser
         self._every, self._minutes = checkpoint_every, checkpoint_minutes
+        self.last_groups: Sequence[Group] = ()  # that the latest step trained on
         self._saved_at = time.monotonic()
         self._snapshot = optimiser.state, source.snapshot()
 
@@ -83,9 +84,11 @@ class Recorder:
             loss_sum=before.loss_sum + (0 if update["update/skipped"] else update["loss"] or 0),
             reward_sum=before.reward_sum + (reward or 0),
             rewarded_steps=before.rewarded_steps + (reward is not None),
-            unscored_steps=before.unscored_steps + (set(scores) == {None}),
+            unscored_steps=before.unscored_steps
+            + (set(scores) == {None} and "teacher/kl" not in update),
             updated_steps=before.updated_steps + bool(update["grad_norm"]),
             skipped_updates=before.skipped_updates + int(update["update/skipped"] or 0),
+            first_draws=(*before.first_draws, *data.first_draws),
         )
         metrics = {"step": after.step, "num_tokens": after.tokens} | data.metrics | update
         if not data.scored:
@@ -93,6 +96,7 @@ class Recorder:
         if self._writer and self.folder:  # which raises as soon as the folder has gone
             advantages = data.advantages if data.scored else ()
             self._writer.reporter.step(metrics, data.scored, advantages)
+        self.last_groups = data.groups
         self.state, self._snapshot = after, (self._optimiser.state, self._source.snapshot())
 
     def record_evaluation(self, evaluation: Evaluation) -> None:
@@ -104,9 +108,11 @@ class Recorder:
             score_name=evaluation.measure,
             last_score=score,
             last_scores=evaluation.scores,
+            last_truncated=evaluation.truncated,
         )
         if self.step == 0:
             after = replace(after, first_score=score, first_scores=evaluation.scores)
+            after = replace(after, first_truncated=evaluation.truncated)
         sign = -1 if evaluation.measure == "loss" else 1
         if score is not None and (best is None or sign * score > sign * best):
             after = replace(after, best_step=self.step, best_score=score)

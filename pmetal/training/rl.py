@@ -16,10 +16,13 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
+from pmetal.evaluation.figures import measure_of, problem_score
+from pmetal.evaluation.overlap import problem_hash
 from pmetal.objective.advantages import is_informative
-from pmetal.records import Metrics, ScoredGroup
+from pmetal.records import Draw, Metrics, ProblemScore, ScoredGroup
 from pmetal.rewards.failures import FailureStreak
 from pmetal.rollout.collector import Collector, PendingGroup
+from pmetal.rollout.curriculum import Curriculum
 from pmetal.rollout.metrics import group_metrics
 from pmetal.rollout.stream import ProblemStream
 
@@ -47,6 +50,7 @@ class RolloutBuffer:
         lookahead: Lookahead,
         dynamic_sampling: bool,
         seed: int,
+        curriculum: Curriculum | None = None,
     ) -> None:
         self._collector, self._prompts = collector, prompts
         self._lookahead, self._dynamic_sampling = lookahead, dynamic_sampling
@@ -55,6 +59,8 @@ class RolloutBuffer:
         self._shortfall = 0  # groups that dynamic sampling dropped, and has yet to replace
         self._failures = FailureStreak()
         self._has_warned = False
+        self._curriculum = curriculum
+        self.measure = measure_of(collector.scorer)
 
     def draw_problems(self, step: int) -> list[PendingGroup]:
         """Submits problems to the engine, up to `lag` steps ahead. Returns this step's."""
@@ -62,7 +68,7 @@ class RolloutBuffer:
         collector.rollout_s = collector.wait_s = 0.0
         collector.source.engine.restart(policy_version=step - 1)
         while len(self._ahead) <= min(lookahead.lag, lookahead.last_step - step):
-            draws = self._stream.take(self._prompts + self._shortfall)
+            draws = self._take(self._prompts + self._shortfall)
             self._ahead.append(collector.submit(draws, step + len(self._ahead)))
             self._shortfall = 0
         return self._ahead.popleft()
@@ -78,6 +84,9 @@ class RolloutBuffer:
         """Waits for the rewards, which began on each group as soon as it was sampled."""
         scored = self._collector.collect(groups)
         self._failures.observe(scored)
+        for one in scored:
+            if self._curriculum and (mean := problem_score(0, one, self.measure)):
+                self._curriculum.observe(one.group.draw, is_informative(one), mean.score >= 1)
         return scored
 
     def select(self, scored: list[ScoredGroup], step: int) -> list[ScoredGroup]:
@@ -97,6 +106,15 @@ class RolloutBuffer:
             )
         return kept or scored[-self._prompts :]
 
+    def first_draws(self, scored: list[ScoredGroup]) -> list[ProblemScore]:
+        """Returns the scores of the first epoch's groups, which show whether the run learns."""
+        problems, scores = self._collector.source.problems, []
+        for one in (one for one in scored if one.group.draw.number < len(problems)):
+            index = one.group.draw.index
+            name = problem_hash(problems[index]) if problems[index].prompt else index
+            scores.append(problem_score(name, one, self.measure))
+        return [score for score in scores if score]
+
     def metrics(self, groups: list[PendingGroup], kept: list[ScoredGroup], step: int) -> Metrics:
         """They cover all the step's groups, including those that were not kept."""
         collector, scored = self._collector, [group.scored for group in groups if group.scored]
@@ -113,6 +131,8 @@ class RolloutBuffer:
             "time/reward_s": sum(group.seconds for group in scored),
             "time/reward_wait_s": collector.wait_s,
         }
+        if self._curriculum:
+            metrics["curriculum/waiting"] = self._curriculum.waiting_share
         if self._dynamic_sampling:
             metrics["dynamic_sampling/rounds"] = max(group.round for group in groups)
             metrics["dynamic_sampling/sampled_groups"] = len(scored)
@@ -120,7 +140,9 @@ class RolloutBuffer:
         return metrics
 
     def snapshot(self) -> Callable[[], Any]:
-        state, ahead = {"drawn": self._stream.drawn, "shortfall": self._shortfall}, [*self._ahead]
+        state: dict[str, Any] = {"drawn": self._stream.drawn, "shortfall": self._shortfall}
+        state |= {"curriculum": self._curriculum.state()} if self._curriculum else {}
+        ahead = [*self._ahead]
 
         def saved(groups: list[PendingGroup]) -> Any:
             return {"step": groups[0].step, "groups": self._collector.save(groups)}
@@ -129,8 +151,13 @@ class RolloutBuffer:
 
     def restore(self, state: Any) -> None:
         self._stream.drawn, self._shortfall = state["drawn"], state["shortfall"]
+        if self._curriculum:
+            self._curriculum.restore(state.get("curriculum", ()))
         for later in state["buffer"]:
             self._ahead.append([self._restore(group, later["step"]) for group in later["groups"]])
+
+    def _take(self, count: int) -> list[Draw]:
+        return self._stream.take(count, self._curriculum.is_due if self._curriculum else None)
 
     def _restore(self, saved: Any, step: int) -> PendingGroup:
         draw = self._stream.at(saved["group"]["draw"]["number"])
@@ -152,7 +179,7 @@ class RolloutBuffer:
             judged = [queue.popleft() for _ in range(min(len(queue), collector.world.size))]
             for group, scored in zip(judged, collector.collect(judged), strict=True):
                 if not is_informative(scored) and group.round < MAX_ROUNDS:
-                    [replacement] = collector.submit(self._stream.take(1), step)
+                    [replacement] = collector.submit(self._take(1), step)
                     replacement.round = group.round + 1
                     queue.append(replacement)
                     groups.append(replacement)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pmetal.evaluation.figures import Measure
 from pmetal.models.chat import Chat
 from pmetal.models.replies import taught_group
 from pmetal.objective.presets import Algorithm
@@ -17,6 +18,8 @@ SFT = Algorithm(surrogate="cispo", normaliser="token")
 
 class SupervisedExamples:
     """The `StepSource` of `pmetal train`. Each row is a group with one completion."""
+
+    measure: Measure = "loss"
 
     def __init__(self, problems: Sequence[Problem], chat: Chat, prompts: int, seed: int) -> None:
         self._problems, self._chat, self._prompts = problems, chat, prompts

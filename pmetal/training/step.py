@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from pmetal.objective.batch import Advantage
-from pmetal.records import Group, Metrics, ScoredGroup
+from pmetal.records import Group, Metrics, ProblemScore, ScoredGroup
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class StepData:
     metrics: Metrics
     tokens: int  # of prompts and completions, as TRL counts them
     scored: Sequence[ScoredGroup] = ()  # the same groups with their rewards; empty in SFT
+    first_draws: Sequence[ProblemScore] = ()  # of all that were sampled for the first time
 
 
 class StepSource(Protocol):

@@ -20,7 +20,7 @@ from pmetal.objective.loss import LossInputs, policy_loss
 from pmetal.objective.presets import Algorithm
 from pmetal.ops import cpu
 from pmetal.ops.noise import key_of
-from pmetal.records import Metrics, mean
+from pmetal.records import Group, Metrics, mean
 from pmetal.training.microbatch import microbatches, turns_by_group
 from pmetal.training.optimiser import Optimiser
 
@@ -55,6 +55,7 @@ class Updater:
     recompute: bool = False
     seed: int = 0
     logit_rows: int = LOGIT_ROWS
+    teacher: Policy | None = None
 
     def step(self, batches: Sequence[Batch], step: int) -> Metrics:
         """Makes one update for each minibatch, and returns the step's training metrics."""
@@ -62,6 +63,10 @@ class Updater:
         updates = [self.micro_batches(batch, step) for batch in batches]
         sums: Sums = defaultdict(float)
         norms = []
+        if self.teacher:
+            as_teacher = replace(self, policy=self.teacher)
+            for micro in (micro for micro_batches in updates for micro in micro_batches):
+                micro.inputs = replace(micro.inputs, teacher=as_teacher._logprobs(micro))
         with self.policy.training():
             if self.algorithm.beta:
                 with self.policy.as_reference():
@@ -83,18 +88,45 @@ class Updater:
             "loss": totals["loss"] / len(batches),
             "grad_norm": mean(norms),
             **{n: totals[n] / totals["tokens"] if n in totals else None for n in _TOKEN_MEANS},
+            **(
+                {"teacher/kl": totals["teacher/kl"] / (totals["tokens"] or 1)}
+                if self.teacher
+                else {}
+            ),
             "update/skipped": norms.count(None),
             "update/positions": int(totals["positions"]),
-            "time/reference_s": referenced - began if self.algorithm.beta else 0.0,
+            "time/reference_s": referenced - began if self._needs_every_sample else 0.0,
             "time/update_s": time.perf_counter() - referenced,
         }
+
+    @property
+    def _needs_every_sample(self) -> bool:
+        """Whether a reference or a teacher gives a gradient even where the advantage is zero."""
+        return bool(self.algorithm.beta or self.teacher)
+
+    def divergence(self, groups: Sequence[Group]) -> float | None:
+        """Estimates the KL from the starting policy, in nats per token, on one micro-batch.
+
+        Returns None if all weights are trained and no copy of the starting ones is kept.
+        """
+        samples = [Sample(g, c, 0.0, 0.0) for g in groups for c in g.completions if c.length]
+        if not samples or (self.policy.lora_scale is None and self.policy.reference is None):
+            return None
+        samples = microbatches(samples, self.micro_batch_tokens)[0]
+        micro = MicroBatch(samples, Pack(turns_by_group(samples)), LossInputs(), seed=0)
+        now = self._logprobs(micro)
+        with self.policy.as_reference():
+            drift = self._logprobs(micro) - now
+        return float((mx.expm1(drift) - drift).mean())
 
     def micro_batches(self, batch: Batch, step: int) -> list[MicroBatch]:
         """Splits this rank's share of a minibatch into micro-batches.
 
-        At beta 0, a completion whose advantage is zero has no gradient, so it is left out.
+        Completions that would give no gradient are left out.
         """
-        active = [sample for sample in batch if np.any(sample.advantage) or self.algorithm.beta]
+        active = [
+            sample for sample in batch if np.any(sample.advantage) or self._needs_every_sample
+        ]
         micro_batches = []
         for samples in microbatches(self.world.share(active), self.micro_batch_tokens):
             sampled = [x for s in samples for turn in s.completion.turns for x in turn.logprobs]
