@@ -11,6 +11,7 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
+from pmetal.config import trust
 from pmetal.config.commands import TrainingSettings
 from pmetal.config.folders import CONFIG_FILE, newest_folder
 from pmetal.config.idle import warn_of_idle
@@ -65,6 +66,11 @@ def resolve(
     if saved.pop("trust_remote_code", False) and not given.get("trust_remote_code"):
         logger.warning("trust_remote_code in %s is ignored. Pass --trust-remote-code.", config)
     values = _without_overruled_preset(saved, given) | given
+    if config and (resumed or Path(config).with_name("metrics.jsonl").exists()):
+        trust.check_known({n: x for n, x in saved.items() if n not in given}, Path(config))
+        trust.remember(given)
+    else:
+        trust.remember(values)
     inherited: dict[str, Any] = {}
     if inherit and not (resumed and config):
         values, inherited = inherit(kind, values)

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from pmetal.config.sections import RewardSettings
+from pmetal.config.trust import KEY_VARIABLES
 from pmetal.data.conversation import text_of
 from pmetal.errors import InputError
 from pmetal.masking import MASK, mask_secrets
@@ -21,7 +22,7 @@ from pmetal.rewards.judge_text import DEFAULT_RUBRIC, judge_messages, read_grade
 from pmetal.rewards.reward import Progress, Reward, Verdict
 from pmetal.rewards.tasks.replies import reply_of
 
-KEY_VARIABLE = "PMETAL_JUDGE_API_KEY"
+KEY_VARIABLE = KEY_VARIABLES["judge_url"]
 FIRST_PAUSE_S = 0.25
 _ATTEMPTS = 8
 _CONCURRENCY = 8

@@ -13,12 +13,13 @@ from typing import Any
 
 import aiohttp
 
+from pmetal.config.trust import KEY_VARIABLES
 from pmetal.errors import InputError, RunError
 from pmetal.server.addresses import read_key
 
 logger = logging.getLogger(__name__)
 
-KEY_VARIABLE = "ENVIRONMENT_API_KEY"
+KEY_VARIABLE = KEY_VARIABLES["task_url"]
 FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 8.0
 _HEALTH_S = 30.0
