@@ -37,7 +37,7 @@ from pmetal.rollout.collector import Collector
 from pmetal.rollout.curriculum import Curriculum
 from pmetal.rollout.source import GroupSource
 from pmetal.server import require_http
-from pmetal.training.rl import Lookahead, RolloutBuffer
+from pmetal.training.rollout_buffer import Lookahead, RolloutBuffer
 
 logger = logging.getLogger(__name__)
 

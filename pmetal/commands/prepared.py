@@ -22,7 +22,7 @@ from pmetal.models.adapter import Adapter
 from pmetal.models.record import TrainingRecord
 from pmetal.objective.presets import Algorithm
 from pmetal.records import Problem
-from pmetal.training.rl import RolloutBuffer
+from pmetal.training.rollout_buffer import RolloutBuffer
 from pmetal.training.sft import SupervisedExamples
 
 S = TypeVar("S", bound=TrainingSettings)

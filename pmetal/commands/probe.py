@@ -23,7 +23,7 @@ from pmetal.records import Draw, ScoredGroup
 from pmetal.reporting.progress import counting
 from pmetal.rollout.collector import Collector
 from pmetal.training.loop import Loop
-from pmetal.training.rl import RolloutBuffer
+from pmetal.training.rollout_buffer import RolloutBuffer
 from pmetal.training.signals import Stopper
 
 _TIMED_PROBLEMS = 32  # of the held-out ones

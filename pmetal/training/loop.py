@@ -9,10 +9,10 @@ from pmetal.objective.batch import minibatches
 from pmetal.ops import device
 from pmetal.records import Metrics, ProblemScore
 from pmetal.training.recorder import Recorder
-from pmetal.training.rl import RolloutBuffer
+from pmetal.training.rollout_buffer import RolloutBuffer
 from pmetal.training.sft import SupervisedExamples
 from pmetal.training.signals import Stopper, StopRequested
-from pmetal.training.step import StepData
+from pmetal.training.step_data import StepData
 from pmetal.training.success import check_new_weights, check_rewards, check_success
 from pmetal.training.update import Updater
 

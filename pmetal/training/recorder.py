@@ -17,7 +17,7 @@ from pmetal.records import Group, Metrics, mean
 from pmetal.reporting.logs import plain
 from pmetal.reporting.reporter import Reporter
 from pmetal.training.optimiser import Optimiser
-from pmetal.training.step import StepData, StepSource
+from pmetal.training.step_data import StepData, StepSource
 
 
 @dataclass(frozen=True)

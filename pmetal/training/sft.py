@@ -9,7 +9,7 @@ from pmetal.models.replies import taught_group
 from pmetal.objective.presets import Algorithm
 from pmetal.records import Problem
 from pmetal.rollout.stream import ProblemStream
-from pmetal.training.step import StepData
+from pmetal.training.step_data import StepData
 
 # With an advantage of 1 and an importance ratio of 1, this loss is the mean negative
 # log-likelihood of the replies' tokens.

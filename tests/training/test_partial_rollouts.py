@@ -9,7 +9,7 @@ from pmetal.errors import InputError
 from pmetal.training.update import Updater
 from tests.training import runs
 from tests.training.runs import result, resume, start
-from tests.training.test_rl import tied, trained_on, values
+from tests.training.test_rollout_buffer import tied, trained_on, values
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 

@@ -12,7 +12,7 @@ from pmetal.objective.presets import PRESETS, Algorithm
 from pmetal.records import Completion, Turn
 from tests import tiny
 from tests.training import runs
-from tests.training.test_rl import values
+from tests.training.test_rollout_buffer import values
 
 
 def prompts_only(folder):

@@ -7,7 +7,7 @@ import pytest
 from pmetal.errors import RunError
 from pmetal.objective.presets import PRESETS
 from pmetal.rewards.reward import Verdict
-from pmetal.training.rl import MAX_ROUNDS
+from pmetal.training.rollout_buffer import MAX_ROUNDS
 from pmetal.training.update import Updater
 from tests.training import runs
 from tests.training.runs import logged_steps, result, resume, start
