@@ -32,7 +32,7 @@ def learn(rows, output, *flags, steps=STEPS):
     return invoke(
         *("train", "-m", tiny.checkpoint("llama"), "-d", rows, "-o", output, *SHORT),
         *("--system-prompt", "", "--max-steps", steps, "--prompts-per-step", 8),
-        *("--learning-rate", 1e-2, *flags),
+        *("--learning-rate", 1e-2, "--lr-schedule", "linear", *flags),
     )
 
 
