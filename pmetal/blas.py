@@ -30,8 +30,7 @@ def load() -> str:
     # An idle thread spins for 2 ** this many cycles. At the default, 28, it keeps NumPy off a core.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
     try:
-        ctypes.CDLL(str(_wheel_library()), ctypes.RTLD_GLOBAL)
-        ctypes.CDLL(str(_compiled_sgemm()), ctypes.RTLD_GLOBAL)
+        load_wheel(_SOURCE)
         return "OpenBLAS (scipy-openblas32)"
     except (OSError, subprocess.CalledProcessError):
         pass
@@ -42,6 +41,12 @@ def load() -> str:
         return REFERENCE
 
 
+def load_wheel(source: Path) -> None:
+    """Loads scipy-openblas32, and the `cblas_sgemm` that the C file `source` builds on it."""
+    ctypes.CDLL(str(_wheel_library()), ctypes.RTLD_GLOBAL)
+    ctypes.CDLL(str(_compiled(source)), ctypes.RTLD_GLOBAL)
+
+
 def _wheel_library() -> Path:
     spec = importlib.util.find_spec("scipy_openblas32")
     if spec and spec.origin:
@@ -50,15 +55,15 @@ def _wheel_library() -> Path:
     raise FileNotFoundError("scipy-openblas32")
 
 
-def _compiled_sgemm() -> Path:
+def _compiled(source: Path) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pmetal"
-    digest = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:16]
+    digest = hashlib.sha256(source.read_bytes()).hexdigest()[:16]
     library = cache / f"sgemm-{os.uname().machine}-{digest}.so"
     if not library.exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as folder:
             built = Path(folder) / library.name
-            command = ["cc", "-shared", "-fPIC", "-O3", "-pthread", str(_SOURCE), "-o", str(built)]
+            command = ["cc", "-shared", "-fPIC", "-O3", "-pthread", str(source), "-o", str(built)]
             subprocess.run(command, check=True, capture_output=True)
             built.replace(library)
     return library

@@ -64,6 +64,7 @@ def test_a_mistake_raises_an_input_error():
 
 @pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_sees_each_warning_once(tmp_path):
+    held_out = [*SUMS, {"problem": "9+9", "solution": "18"}]
     script = f"""
 import pmetal
 
@@ -72,14 +73,14 @@ def ids(completion_ids, **_):
 
 for _ in range(2):
     run = pmetal.grpo(
-        model={str(tiny.checkpoint())!r}, reward=ids, max_steps=1, eval_dataset={SUMS}, **{SMALL}
+        model={str(tiny.checkpoint())!r}, reward=ids, max_steps=1, eval_dataset={held_out}, **{SMALL}
     )
     print(run["output"])
 """
     (tmp_path / "script.py").write_text(script)
     done = python("script.py", cwd=tmp_path)
     assert done.stdout.split() == ["output/grpo", "output/grpo-2"]
-    assert done.stderr.count("Warning: 8 of 8 evaluation problems") == 2
+    assert done.stderr.count("Warning: 8 of 9 evaluation problems") == 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="a Mac has Accelerate")

@@ -116,8 +116,10 @@ def mlx_gflops(size: int = 2048) -> float:
 
 
 def share_blas() -> None:
-    """Gives an MLX peer the library that pmetal uses. Call it before importing MLX."""
-    runpy.run_path(str(ROOT / "pmetal" / "blas.py"))["load"]()
+    """Gives an MLX peer pmetal's OpenBLAS, without pmetal's own kernel. Call it before MLX."""
+    if sys.platform == "linux":
+        blas = runpy.run_path(str(ROOT / "pmetal" / "blas.py"))
+        blas["load_wheel"](Path(__file__).with_name("openblas.c"))
 
 
 def mlx_report(model: Any, steps: list[Step]) -> Report:
