@@ -73,7 +73,8 @@ def ids(completion_ids, **_):
 
 for _ in range(2):
     run = pmetal.grpo(
-        model={str(tiny.checkpoint())!r}, reward=ids, max_steps=1, eval_dataset={held_out}, **{SMALL}
+        model={str(tiny.checkpoint())!r}, reward=ids, max_steps=1, eval_dataset={held_out},
+        **{SMALL}
     )
     print(run["output"])
 """
