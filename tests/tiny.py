@@ -16,78 +16,23 @@ import pmetal  # noqa: F401  (loads BLAS, which has to come before MLX)
 
 # isort: split
 import mlx.core as mx
-import numpy as np
 from mlx.utils import tree_flatten
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from pmetal.models.loading import build_model
+from tests.tiny_configs import VOCAB_SIZE as VOCAB_SIZE
+from tests.tiny_configs import config_of, model_type
 from tests.tiny_templates import DIALECTS
+from tests.tiny_weights import random_weights
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "qwen3_5")
 PLAIN_FAMILY = "gemma2"  # soft-capped logits: it takes the unbatched path
-VOCAB_SIZE = 288  # beyond the tokenizer, as Qwen's is
-
-_SHAPE = {
-    "num_hidden_layers": 2,
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "vocab_size": VOCAB_SIZE,
-    "max_position_embeddings": 8192,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 10000.0,
-    "tie_word_embeddings": True,
-}
-_GEMMA = {"query_pre_attn_scalar": 32, "hidden_activation": "gelu_pytorch_tanh"}
-_ARCHITECTURES = {
-    "llama": ("LlamaForCausalLM", {}),
-    # Qwen2 has no setting for the head's size: it is 64 / 2 here.
-    "qwen2": ("Qwen2ForCausalLM", {"num_attention_heads": 2, "num_key_value_heads": 1}),
-    "mistral": ("MistralForCausalLM", {}),
-    "smollm3": ("SmolLM3ForCausalLM", {"no_rope_layer_interval": 2}),
-    "phi3": ("Phi3ForCausalLM", {"num_attention_heads": 2, "num_key_value_heads": 1}),
-    "qwen3": ("Qwen3ForCausalLM", {}),
-    "qwen3_moe": (
-        "Qwen3MoeForCausalLM",
-        {
-            "num_experts": 4,
-            "num_experts_per_tok": 2,
-            "moe_intermediate_size": 64,
-            "decoder_sparse_step": 1,
-            "mlp_only_layers": [],
-            "norm_topk_prob": True,
-            "tie_word_embeddings": False,
-        },
-    ),
-    "gemma3_text": (
-        "Gemma3ForCausalLM",
-        _GEMMA | {"sliding_window": 8, "sliding_window_pattern": 2, "rope_local_base_freq": 1000.0},
-    ),
-    "gemma2": (
-        "Gemma2ForCausalLM",
-        _GEMMA | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 3.0},
-    ),
-    "qwen3_5": (
-        "Qwen3_5ForConditionalGeneration",
-        {
-            "full_attention_interval": 2,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4,
-            "linear_key_head_dim": 32,
-            "linear_value_head_dim": 32,
-            "linear_conv_kernel_dim": 4,
-            "rope_parameters": {
-                "rope_type": "default",
-                "rope_theta": 10000.0,
-                "partial_rotary_factor": 0.25,
-                "mrope_section": [2, 1, 1],
-                "mrope_interleaved": True,
-            },
-        },
-    ),
-}
+# One of each shape that is compared with transformers' logits and gradients. Three are no model
+# type: `gemma2_window`, `gemma4_moe` (26B-A4B's shape, where `gemma4` has E2B's) and `phi4_mini`.
+COMPARED_FAMILIES = (
+    *("qwen3_5", "qwen3_5_moe", "gemma2_window", "gemma3", "gemma3_text"),
+    *("gemma4", "gemma4_text", "gemma4_moe", "smollm3", "phi3", "phi4_mini"),
+    *("ministral3", "mistral3", "granite", "olmo3", "lfm2", "lfm2_moe", "gpt_oss"),
+)
 
 
 def checkpoint(family="qwen3", dtype="float32", bits=None, seed=0, **config_overrides) -> Path:
@@ -138,64 +83,30 @@ def _root():
 @cache
 def _checkpoint(family, dtype, bits, seed, overrides):
     folder = Path(tempfile.mkdtemp(prefix=f"{family}-", dir=_root()))
-    dialect = DIALECTS.get(family, DIALECTS["llama"])
-    ids = write_tokenizer(folder, family)
+    dialect = DIALECTS.get(model_type(family), DIALECTS["llama"])
+    ids = write_tokenizer(folder, model_type(family))
     tokens = {"bos_token_id": ids.get(dialect.bos), "pad_token_id": ids[dialect.pad]}
     stops = {"eos_token_id": [ids[dialect.eos], ids[dialect.second_eos]]}
     (folder / "generation_config.json").write_text(json.dumps(tokens | stops))
 
-    architecture, particular = _ARCHITECTURES[family]
-    config = _SHAPE | particular | tokens | {"eos_token_id": ids[dialect.eos]}
-    config |= json.loads(overrides)
-    if family == "qwen3_5":
-        config = {
-            "text_config": config | {"model_type": "qwen3_5_text", "dtype": dtype},
-            "tie_word_embeddings": config["tie_word_embeddings"],
-        }
-    config |= {"model_type": family, "architectures": [architecture], "torch_dtype": dtype}
-
-    model = build_model(config)
-    weights = _random_weights(model, config, np.random.default_rng(seed))
-    weights = {name: mx.array(w).astype(getattr(mx, dtype)) for name, w in weights.items()}
+    tokens["eos_token_id"] = ids[dialect.eos]
+    config = config_of(family, dtype, tokens | json.loads(overrides))
+    _save(folder, config, random_weights(config, getattr(mx, dtype), seed), "pt")
     if bits:
-        from mlx_lm.utils import quantize_model
+        from mlx_lm.utils import load_model, quantize_model
 
-        weights = model.sanitize(weights) if hasattr(model, "sanitize") else weights
-        model.load_weights(list(weights.items()))
+        model, loaded = load_model(folder)
+        config |= {key: loaded[key] for key in ("quantization",) if key in loaded}
         with mx.stream(mx.cpu):  # recorded results assume its rounding
             model, config = quantize_model(model, config, 64, bits)
-        weights = dict(tree_flatten(model.parameters()))
-    metadata = {"format": "mlx" if bits else "pt"}
-    mx.save_safetensors(str(folder / "model.safetensors"), weights, metadata)
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
+        _save(folder, config, dict(tree_flatten(model.parameters())), "mlx")
     return folder
 
 
-def _random_weights(model, config, generator):
-    family, weights = config["model_type"], {}
-    for name, parameter in tree_flatten(model.parameters()):
-        if name == "lm_head.weight" and config["tie_word_embeddings"]:
-            continue
-        name = name.replace("language_model.model.", "model.language_model.")
-        name = name.removeprefix("language_model.")
-        value = generator.standard_normal(parameter.shape, dtype=np.float32)
-        if "conv1d" in name:
-            value = 0.5 * value.swapaxes(1, 2)
-        elif value.ndim == 1:
-            # These families store a norm's weight as its distance from 1.
-            offset = family.startswith("gemma") or family == "qwen3_5"
-            centred_on_one = "linear_attn.norm" in name or ("norm" in name and not offset)
-            value = 0.1 * value + float(centred_on_one) - 2.0 * ("A_log" in name)
-        elif "embed_tokens" in name:
-            value *= 0.02 if family.startswith("gemma") else 0.1  # Gemma scales them up by 8
-        else:
-            value *= value.shape[-1] ** -0.5
-        if "switch_mlp" in name:
-            for expert, part in enumerate(value):
-                weights[name.replace("switch_mlp", f"experts.{expert}")] = part
-        else:
-            weights[name] = np.ascontiguousarray(value)
-    return weights
+def _save(folder, config, weights, format):
+    mx.eval(weights)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": format})
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def _byte_symbols():
