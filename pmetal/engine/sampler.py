@@ -1,5 +1,7 @@
 """Samples tokens. A sample depends only on the logits, the request and the token's position."""
 
+import math
+
 import mlx.core as mx
 import numpy as np
 
@@ -31,7 +33,19 @@ def to_host(tokens: mx.array, logprobs: mx.array) -> list[tuple[int, float]]:
 def _cutoffs(
     logits: mx.array, temperatures: mx.array, params: list[SamplingParams]
 ) -> mx.array | None:
-    """Returns each row's lowest logit that survives top-k and then top-p; None if all survive."""
+    """Returns each row's lowest logit that survives top-k, top-p and min-p; None if all survive."""
+    ranked = _ranked_cutoffs(logits, temperatures, params)
+    if not any(p.min_p for p in params):
+        return ranked
+    log_shares = mx.array([math.log(p.min_p) if p.min_p else -math.inf for p in params])
+    least = logits.max(-1).astype(mx.float32) + temperatures * log_shares
+    return least if ranked is None else mx.maximum(ranked, least)
+
+
+def _ranked_cutoffs(
+    logits: mx.array, temperatures: mx.array, params: list[SamplingParams]
+) -> mx.array | None:
+    """The cutoffs of top-k and then top-p, which need the logits in order."""
     vocab = logits.shape[1]
     counts = [min(p.top_k or vocab, vocab) if p.temperature else 1 for p in params]
     nucleus = any(p.top_p < 1 for p in params)

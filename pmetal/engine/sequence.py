@@ -14,6 +14,7 @@ class SamplingParams:
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0  # the least probability to sample, as a share of the likeliest token's
 
 
 @dataclass(frozen=True)

@@ -144,6 +144,18 @@ def test_top_k_and_top_p_bound_the_choice_and_not_the_logprob(sampling):
     assert gap(policy, seqs[:5]).max() < 1e-4
 
 
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 2}, {"top_k": 2}, {"min_p": 1}])
+def test_min_p_bounds_the_choice_of_its_own_request(sampling):
+    policy, sampling = tiny_policy(), {"min_p": 0.7} | sampling
+    asked = [*requests([4], 120, max_tokens=1, **sampling), *requests([4], 8, max_tokens=1)]
+    tokens = [seq.ids[0] for seq in finish(tiny_engine(policy), asked)]
+    logits = policy.model(mx.array([asked[0].prompt.ids]))[0, -1]
+    shares = np.array(mx.softmax(logits / sampling.get("temperature", 1)))
+    best = np.argsort(-shares)[: sampling.get("top_k")]
+    kept = set(best[shares[best] >= sampling["min_p"] * shares.max()].tolist())
+    assert set(tokens[:120]) == kept and not set(tokens[120:]) <= kept
+
+
 def test_temperature_zero_is_greedy_beside_sequences_that_sample():
     policy = tiny_policy()
     greedy, *_ = finish(tiny_engine(policy), requests([5], 1, temperature=0) + requests([5], 2))
