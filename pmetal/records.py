@@ -5,7 +5,7 @@ process or another machine, or saved in a checkpoint. Checkpoints store the fiel
 """
 
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -71,6 +71,11 @@ def mean(values: Iterable[float | None]) -> float | None:
     """The mean of the values that are not None, or None. Its sum cannot overflow."""
     known = [value for value in values if value is not None]
     return float(statistics.mean(known)) if known else None
+
+
+def image_key(source: ImageSource) -> Hashable:
+    """Stands for an image in a cache, which so keeps no client's bytes. Python hashes them once."""
+    return (len(source), hash(source)) if isinstance(source, bytes) else source
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:

@@ -82,7 +82,7 @@ class ModelRunner:
             self.compiled.refresh()
         if prefix not in self._prefilled:
             self._prefilled[prefix] = _PrefillState(
-                *self._prefix_cache.find(prefix.prompt.ids[:-1])
+                *self._prefix_cache.find(prefix.prompt.ids[:-1], prefix.prompt.images)
             )
         return self._prefilled[prefix].length
 
@@ -131,8 +131,8 @@ class ModelRunner:
     def release(self, seq: Sequence) -> None:
         """Frees a finished sequence's KV, after adding it to the prefix cache if requested."""
         if seq.request.cache_prefix and seq.ids and self.can_roll_back:
-            past = self.cache.read(seq)
-            self._prefix_cache.add(seq.prefix.prompt.ids + tuple(seq.ids[:-1]), past)
+            past, prompt = self.cache.read(seq), seq.prefix.prompt
+            self._prefix_cache.add(prompt.ids + tuple(seq.ids[:-1]), prompt.images, past)
             self._readers += [x for kv in past.values() for x in kv]
         self.cache.release(seq)
         if not seq.prefix.seqs:

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from pmetal.data.images import Size, bounded, read_resized, read_size
 from pmetal.errors import InputError
 from pmetal.models import hub
 from pmetal.models.families import family_of
-from pmetal.records import ImageSource
+from pmetal.records import ImageSource, image_key
 
 Config = dict[str, Any]
 
@@ -29,16 +30,16 @@ class Processor(ABC):
         self._max_size = max_size
         self._mean, self._std = (np.float32(options[f"image_{key}"]) for key in ("mean", "std"))
         self.placeholder_id: int = config["image_token_id"]
-        self._grids: dict[ImageSource, Size] = {}
+        self._grids: dict[Hashable, Size] = {}
 
     def grid(self, source: ImageSource) -> Size:
         """Returns the columns and rows of cells or tiles that the image is divided into.
 
         The result is cached, so that a prompt and its features agree even if the file changes.
         """
-        if source not in self._grids:
-            self._grids[source] = self._grid(read_size(source))
-        return self._grids[source]
+        if (key := image_key(source)) not in self._grids:
+            self._grids[key] = self._grid(read_size(source))
+        return self._grids[key]
 
     @abstractmethod
     def expansion(self, source: ImageSource) -> str:
