@@ -1,5 +1,6 @@
 """Renders problems and clients' conversations as prompts, and decodes completions."""
 
+import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -85,6 +86,17 @@ class Chat:
         cls, folder: Path, settings: PromptSettings, trust_remote_code: bool = False, **options: Any
     ) -> Self:
         return cls(folder, load_tokenizer(folder, trust_remote_code), settings, **options)
+
+    def with_thinking(self, thinks: bool) -> Self:
+        """The same chat in this thinking mode. With thinking off, no prompt asks for it."""
+        other = copy.copy(self)
+        asks = thinks and self.settings.reasoning_rewards
+        other.settings = self.settings.section(
+            PromptSettings, thinking=thinks, reasoning_rewards=asks
+        )
+        if not self.is_raw:
+            other.template = Template(self.tokenizer, self.template_source, thinks, self.today)
+        return other
 
     def render(self, problem: Problem) -> Prompt:
         """A row's prompt, with its tools and the run's instructions. A prefill is left open."""

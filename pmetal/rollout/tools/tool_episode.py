@@ -32,6 +32,7 @@ class ToolEpisode:
         seed: int,
     ) -> None:
         self.lost_results = False  # the last calls' results did not fit
+        self.messages: list[Message] = []  # the turns and the results so far
         self._episode, self._chat, self._toolbox = episode, chat, toolbox
         self._environment, self._seed = environment, seed
         self._results: list[ToolResult] = []
@@ -39,7 +40,7 @@ class ToolEpisode:
     async def play(self, problem: Problem, prompt: Prompt, max_tokens: int) -> Completion:
         """`max_tokens` limits the turns and the results together."""
         episode, chat, tools = self._episode, self._chat, problem.tools
-        end, messages = len(prompt.ids) + max_tokens, []
+        end, messages = len(prompt.ids) + max_tokens, self.messages
         while True:
             options = ReplyOptions(tools, earlier_calls=len(self._results))
             reply = await episode.take_turn(prompt, end - len(prompt.ids), options)
