@@ -19,6 +19,8 @@ def random_weights(config, dtype, seed):
         for name, parameter in tree_flatten(build_model(config).parameters())
         if not (name.endswith("lm_head.weight") and config["tie_word_embeddings"])
     }
+    for name, shape in _unused_shapes(config).items():
+        weights[name] = mx.array(generator.standard_normal(shape, dtype=np.float32)).astype(dtype)
     if family not in ("gemma3", "mistral3"):  # these keep the names of transformers 4
         weights = _renamed(weights, r"^language_model\.model\.", "model.language_model.")
         weights = _renamed(weights, r"^language_model\.", "")
@@ -50,6 +52,39 @@ def _draw(family, name, shape, generator):
     if family == "gpt_oss" and "experts" in name:  # so that the SwiGLU's clamp at 7 is reached
         value *= 1 / 16 if "down_proj" in name else 4
     return value
+
+
+def _unused_shapes(config):
+    """Tensors that mlx-lm drops: a vision tower's, or the keys of a layer that shares another's."""
+    text = config.get("text_config", config)
+    hidden, square, row = text["hidden_size"], (16, 16), (16,)
+    if config["model_type"] == "gemma3":
+        linears = ("q_proj", "k_proj", "v_proj", "out_proj")
+        block = dict.fromkeys([*(f"self_attn.{n}" for n in linears), "mlp.fc1", "mlp.fc2"], square)
+        block |= {"layer_norm1": row, "layer_norm2": row}
+        tower = {f"encoder.layers.0.{name}": shape for name, shape in block.items()}
+        tower |= {"embeddings.patch_embedding": (16, 3, 2, 2), "post_layernorm": row}
+        shapes = {f"{name}.weight": shape for name, shape in tower.items()}
+        shapes |= {f"{name}.bias": row for name in tower}
+        shapes["embeddings.position_embedding.weight"] = square
+        return _renamed(shapes, "^", "vision_tower.vision_model.") | {
+            "multi_modal_projector.mm_input_projection_weight": (16, hidden),
+            "multi_modal_projector.mm_soft_emb_norm.weight": row,
+        }
+    if config["model_type"] == "mistral3":
+        block = {f"attention.{letter}_proj": square for letter in "qkvo"}
+        block |= {f"feed_forward.{name}_proj": square for name in ("gate", "up", "down")}
+        block |= {"attention_norm": row, "ffn_norm": row}
+        tower = _renamed(block, "^", "transformer.layers.0.")
+        tower |= {"patch_conv": (16, 3, 2, 2), "ln_pre": row}
+        projector = {"norm": row, "patch_merger.merging_layer": (16, 64)}
+        projector |= {"linear_1": (hidden, 16), "linear_2": (hidden, hidden)}
+        shapes = _renamed(tower, "^", "vision_tower.")
+        return _renamed(shapes | _renamed(projector, "^", "multi_modal_projector."), "$", ".weight")
+    if config["model_type"] == "gemma4" and text["num_kv_shared_layers"]:
+        last = f"model.language_model.layers.{text['num_hidden_layers'] - 1}"
+        return {f"{last}.self_attn.k_proj.weight": (text["global_head_dim"], hidden)}
+    return {}
 
 
 def _renamed(weights, pattern, replacement):

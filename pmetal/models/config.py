@@ -12,11 +12,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from pmetal.errors import InputError
-from pmetal.models.families import Choices, Family, family_of, is_verified
+from pmetal.models.families import FULL, SLIDING, Choices, Family, family_of, is_verified
 
 Config = dict[str, Any]
 
-FULL, SLIDING = "full_attention", "sliding_attention"
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
 _EVERY_FAMILY_SUPPORTS: Choices = {
     "is_causal": (True, None),
@@ -28,6 +27,10 @@ _QUANT_METHODS = ("awq", "gptq", "bitnet", "compressed-tensors", "modelopt", "mx
 
 class _UnsupportedError(Exception):
     """Its message names a setting that MLX cannot compute."""
+
+    def __init__(self, setting: str, remedy: str = "Choose another model.") -> None:
+        super().__init__(setting)
+        self.remedy = remedy
 
 
 def mlx_config(config: Mapping[str, Any], name: str = "The model") -> Config:
@@ -41,7 +44,7 @@ def mlx_config(config: Mapping[str, Any], name: str = "The model") -> Config:
     except _UnsupportedError as error:
         raise InputError(
             f"{name} has {error} in its config.json, which MLX's {config['model_type']} model "
-            "cannot compute. Choose another model."
+            f"cannot compute. {error.remedy}"
         ) from None
     except Exception as error:  # transformers' validators raise errors of many types
         raise InputError(
@@ -67,7 +70,7 @@ def layer_windows(config: Mapping[str, Any]) -> list[int | None]:
 
 
 def layer_ropes(config: Mapping[str, Any]) -> list[Config]:
-    """Each layer's `rope_parameters`. Gemma 3 has one set for each type of layer."""
+    """Each layer's `rope_parameters`. Some families have one set for each type of layer."""
     text = text_config(config)
     rope, kinds = text["rope_parameters"], text.get("layer_types")
     return [rope.get(kind, rope) for kind in kinds or [FULL] * text["num_hidden_layers"]]
@@ -76,23 +79,28 @@ def layer_ropes(config: Mapping[str, Any]) -> list[Config]:
 @functools.lru_cache(maxsize=8)
 def _translate(serialised: str) -> Config:
     config = json.loads(serialised)
-    text = config.get("text_config") or config
+    text, family = config.get("text_config") or config, family_of(config)
     _check_quantisation(config)
     if not is_verified(config):
-        text.update({k: v for k, v in _old_spelling(text).items() if text.get(k) is None})
+        if family.has_old_spelling:
+            text.update({k: v for k, v in _old_spelling(text).items() if text.get(k) is None})
         return config
 
-    family, parsed = family_of(config), _parse(config)
-    settings = _settings(getattr(parsed, "text_config", parsed))
-    tied = parsed.tie_word_embeddings
-    if not family.saved_head_wins:  # transformers 4 keeps this key in `text_config`
-        tied = tied or text.get("tie_word_embeddings", False)
-    config["tie_word_embeddings"] = settings["tie_word_embeddings"] = bool(tied)
-    rope = settings["rope_parameters"]
-    for parameters in (rope, rope.get(FULL, {}), rope.get(SLIDING, {})):
-        parameters.pop("type", None)  # the old name of `rope_type`, which mlx-lm would prefer
+    parsed = _parse(config)
+    parsed_text = getattr(parsed, "text_config", parsed)
+    settings = _settings(parsed_text)
+    tied = _is_tied(config, parsed, family)
+    config["tie_word_embeddings"] = settings["tie_word_embeddings"] = tied
+    settings["rope_parameters"] = _rope_parameters(text, settings["rope_parameters"])
     text.update(settings)
-    text.update(_old_spelling(text))
+    text.update({ours: text[theirs] for ours, theirs in family.copied_keys.items()})
+    if family.has_old_spelling:
+        text.update(_old_spelling(text))
+    if family.has_global_heads:
+        text.update(_global_heads(parsed_text.to_dict()))
+        text.pop("per_layer_config", None)
+    if "conv" in family.layer_types:  # transformers prefers `layer_types`, and mlx-lm this key
+        text["full_attn_idxs"] = [n for n, kind in enumerate(text["layer_types"]) if kind == FULL]
     if not text.get("head_dim"):
         text["head_dim"] = text["hidden_size"] // text["num_attention_heads"]
     if family.full_attention_key:
@@ -135,11 +143,47 @@ def _settings(parsed: Any) -> Config:
     declared = type(parsed)().to_dict().keys() - PreTrainedConfig().to_dict().keys()
     # transformers saves some keys under an alias, such as `num_local_experts` for `num_experts`.
     declared |= {name for name, alias in parsed.attribute_map.items() if alias in declared}
-    return {
-        key: getattr(parsed, key)
-        for key in sorted(declared)
-        if not key.startswith("_") and not key.endswith("token_id") and hasattr(parsed, key)
+    values = vars(parsed)  # `getattr` refuses a key that some layers override
+    values = values | {
+        name: values[to] for name, to in parsed.attribute_map.items() if to in values
     }
+    return {
+        key: values[key]
+        for key in sorted(declared & values.keys())
+        if not key.startswith("_") and not key.endswith("token_id")
+    }
+
+
+def _is_tied(config: Config, parsed: Any, family: Family) -> bool:
+    key = "tie_word_embeddings"
+    if family.text_config_ties:  # the outer class's default would discard a saved head
+        return bool(text_config(config).get(key))
+    # transformers 4 keeps this key in `text_config`.
+    inner = not family.saved_head_wins and (config.get("text_config") or {}).get(key)
+    return bool(parsed.tie_word_embeddings or inner)
+
+
+def _rope_parameters(written: Config, parsed: Config) -> Config:
+    # Early releases of transformers 5 saved one set for OLMo 3, which later ones would ignore.
+    if FULL in parsed and "rope_type" in (own := written.get("rope_parameters") or {}):
+        parsed = {SLIDING: parsed[SLIDING], FULL: own.get(FULL) or parsed[FULL] | own}
+    for parameters in (parsed, parsed.get(FULL, {}), parsed.get(SLIDING, {})):
+        parameters.pop("type", None)  # the old name of `rope_type`, which mlx-lm would prefer
+    return parsed
+
+
+def _global_heads(saved: Config) -> Config:
+    """Gemma 4's own keys for what transformers saves as `per_layer_config`."""
+    usual = {key: saved[key] for key in ("head_dim", "num_key_value_heads")}
+    changes = {int(n): own for n, own in (saved.get("per_layer_config") or {}).items()}
+    layers = [usual | changes.get(n, {}) for n in range(saved["num_hidden_layers"])]
+    head_dim, kv_heads = (layers[-1][key] for key in usual)  # the last layer has full attention
+    full = usual | {"head_dim": head_dim}
+    if saved["attention_k_eq_v"]:
+        full["num_key_value_heads"] = kv_heads
+    if layers != [full if kind == FULL else usual for kind in saved["layer_types"]]:
+        raise _UnsupportedError(f"per_layer_config = {json.dumps(changes):.200}")
+    return {"global_head_dim": head_dim, "num_global_key_value_heads": kv_heads}
 
 
 def _old_spelling(text: Config) -> Config:
@@ -172,14 +216,18 @@ def _check_text(config: Config, family: Family) -> None:
     _check_choices(text, {**_EVERY_FAMILY_SUPPORTS, **(family.supports or {})})
     if not family.reads_head_dim:
         _check_choices(text, {"head_dim": (text["hidden_size"] // text["num_attention_heads"],)})
-    for cap in ("attn_logit_softcapping", "final_logit_softcapping") * family.has_soft_caps:
-        if not text[cap]:
-            raise _UnsupportedError(f"{cap} = {json.dumps(text[cap])}")
-    for kind in () if family.full_attention_key else text.get("layer_types") or ():
-        _check_choices({"layer_types": kind}, {"layer_types": (FULL, SLIDING)})
+    for key in family.required_keys:
+        if not text[key]:
+            raise _UnsupportedError(f"{key} = {json.dumps(text[key])}")
+    for kind in text.get("layer_types") or ():
+        _check_choices({"layer_types": kind}, {"layer_types": family.layer_types})
     for rope in layer_ropes(config):
-        _check_choices(rope, {"rope_type": family.rope_types, "truncate": (True,)})
-        if not family.has_partial_rope:
+        _check_choices(rope, {"rope_type": family.rope_types})
+        if FULL in text["rope_parameters"]:  # transformers ignores the key in a layer type's set
+            _check_choices(rope, {"truncate": (True,)})
+        if family.has_one_rope_theta and rope["rope_theta"] != text["rope_theta"]:
+            raise _UnsupportedError("a rope_theta that is not that of its sliding layers")
+        if not family.has_partial_rope and rope["rope_type"] != "proportional":
             _check_choices(rope, {"partial_rotary_factor": (1, None)})
 
 
@@ -200,6 +248,9 @@ def _check_quantisation(config: Config) -> None:
     method = scheme.get("quant_method")
     is_mxfp8 = scheme.get("scale_fmt") == "ue8m0" and scheme.get("weight_block_size") == [32, 32]
     if method not in _QUANT_METHODS and not (method == "fp8" and is_mxfp8):
-        raise _UnsupportedError(f"quant_method = {json.dumps(method)}")
+        raise _UnsupportedError(
+            f"quant_method = {json.dumps(method)}",
+            "Choose a copy of the model in bfloat16, or one that MLX has quantised.",
+        )
     if method in ("awq", "gptq"):
         _check_choices(scheme, {"bits": (4,), "desc_act": (False, None)})

@@ -13,7 +13,7 @@ from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.rope_utils import SuScaledRoPE, initialize_rope
 
 from pmetal.models.config import ORIGINAL_CONTEXT, Config, layer_ropes, layer_windows, text_config
-from pmetal.models.families import is_verified
+from pmetal.models.families import SLIDING, is_verified
 
 
 def correct_model(model: nn.Module, config: Config) -> list[str]:
@@ -23,10 +23,13 @@ def correct_model(model: nn.Module, config: Config) -> list[str]:
     text = getattr(model, "language_model", model)
     decoder, settings = getattr(text, "model", text), text_config(config)
     ropes, ignored = layer_ropes(config), set()
-    for block, window, rope in zip(decoder.layers, layer_windows(config), ropes, strict=True):
+    windows = layer_windows(config)
+    for number, (block, window, rope) in enumerate(
+        zip(decoder.layers, windows, ropes, strict=True)
+    ):
         attention = block.get("self_attn")
         block.window = window  # the packed path reads this, and makes its own masks
-        if window and not (getattr(block, "use_sliding", 0) or getattr(attention, "is_sliding", 0)):
+        if window and not _applies_window(decoder, number):
             _override_call(block, _call_with_window)
             ignored.add("sliding_window")
         if attention and _correct_rope(attention, rope, settings):
@@ -57,6 +60,13 @@ class LongRoPE(nn.Module):
         return (self.long if offset + x.shape[-2] > self.limit else self.short)(x, offset)
 
 
+def _applies_window(decoder: nn.Module, number: int) -> bool:
+    """Whether the model's own code gives this block a sliding window."""
+    block, kinds = decoder.layers[number], decoder.get("layer_types")
+    flag = getattr(block, "use_sliding", False) or getattr(block.self_attn, "is_sliding", False)
+    return bool(flag or (kinds and kinds[number] == SLIDING))
+
+
 def _correct_rope(attention: nn.Module, rope: Config, settings: Config) -> bool:
     """Returns whether the layer's RoPE had to change."""
     kind, built = rope["rope_type"], attention.get("rope")
@@ -76,7 +86,22 @@ def _correct_rope(attention: nn.Module, rope: Config, settings: Config) -> bool:
         )
     if kind == "yarn" and not math.isclose(attention.rope.mscale, _yarn_attention_factor(rope)):
         attention.rope.mscale, is_changed = _yarn_attention_factor(rope), True
+    if kind == "yarn" and not rope.get("truncate", True):
+        attention.rope._freqs, is_changed = _untruncated_yarn_periods(dims, rope), True
     return is_changed
+
+
+def _untruncated_yarn_periods(dims: int, rope: Config) -> mx.array:
+    """YaRN's inverse frequencies. mlx-lm rounds the ends of the ramp, which gpt-oss does not."""
+
+    def pair_with(turns: float) -> float:
+        return dims / 2 * math.log(rope[ORIGINAL_CONTEXT] / (turns * math.tau), rope["rope_theta"])
+
+    low = max(pair_with(rope.get("beta_fast") or 32), 0)
+    high = min(pair_with(rope.get("beta_slow") or 1), dims - 1)
+    pairs = mx.arange(dims // 2)
+    ramp = mx.clip((pairs - low) / (high - low or 0.001), 0, 1)
+    return rope["rope_theta"] ** (2 * pairs / dims) / (1 - ramp + ramp / rope["factor"])
 
 
 def _yarn_attention_factor(rope: Config) -> float:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 _TEXT, _NESTED = "model.layers", "model.language_model.layers"
+FULL, SLIDING = "full_attention", "sliding_attention"
 Choices = Mapping[str, tuple[Any, ...]]  # for each config key, the values that MLX can compute
 
 _SILU: Choices = {"hidden_act": ("silu", "swish")}
@@ -27,7 +28,14 @@ class Family:
     rope_types: tuple[str, ...] = ROPE_TYPES
     has_partial_rope: bool = False
     reads_head_dim: bool = True  # if not, a head's size is the hidden size over the heads
-    has_soft_caps: bool = False  # MLX always caps the attention scores and the logits
+    required_keys: tuple[str, ...] = ()  # MLX cannot switch off what these keys set
+    layer_types: tuple[str, ...] = (FULL, SLIDING)
+    has_one_rope_theta: bool = False  # MLX gives the sliding layers that of the full ones
+    has_global_heads: bool = False  # full-attention layers have their own head size and KV heads
+    has_old_spelling: bool = True  # transformers would read `rope_scaling` as it is meant
+    copied_keys: Mapping[str, str] = field(default_factory=dict)  # mlx-lm's key -> transformers'
+    text_type: str | None = None  # the entry is for this `model_type` in `text_config` alone
+    text_config_ties: bool = False  # `tie_word_embeddings` in `text_config` overrules the outer one
     windows_every_layer: bool = False  # `sliding_window` applies even without `layer_types`
     # The key from which mlx-lm learns that every nth layer has full attention.
     full_attention_key: str | None = None
@@ -53,6 +61,7 @@ _QWEN3 = replace(_PACKED, supports={**_SILU, **_NO_BIAS})
 _QWEN3_5 = Family(
     supports={**_SILU, "norm_topk_prob": (True,)},
     rope_types=_STATIC_ROPE,
+    layer_types=(FULL, "linear_attention"),
     has_partial_rope=True,
     full_attention_key="full_attention_interval",
     packed=True,
@@ -63,6 +72,21 @@ _GEMMA3 = Family(
     full_attention_key="sliding_window_pattern",
     packed=True,
     scales_embeddings=True,
+)
+_GEMMA4 = Family(
+    supports={**_GEMMA, "use_bidirectional_attention": (None, "vision")},
+    rope_types=("default", "proportional"),
+    has_global_heads=True,
+    has_old_spelling=False,
+)
+_MINISTRAL3 = Family(
+    supports={**_SILU, "sliding_window": (None,)}, rope_types=_STATIC_ROPE, layer_types=(FULL,)
+)
+_LFM2 = Family(
+    supports={"tie_word_embeddings": (True,)},
+    rope_types=_STATIC_ROPE,
+    layer_types=(FULL, "conv"),
+    reads_head_dim=False,
 )
 _QWEN_VL = Family(
     supports=_SILU,
@@ -93,12 +117,40 @@ FAMILIES = {
     ),
     "qwen3_5_moe": _QWEN3_5,
     "gemma2": replace(
-        _UNBATCHED, supports={**_GEMMA, "tie_word_embeddings": (True,)}, has_soft_caps=True
+        _UNBATCHED,
+        supports={**_GEMMA, "tie_word_embeddings": (True,)},
+        required_keys=("attn_logit_softcapping", "final_logit_softcapping"),
     ),
     "gemma3": replace(
         _GEMMA3, top_level_keys="vocab_size", text_blocks=_NESTED, vision_blocks=_NESTED
     ),
     "gemma3_text": replace(_GEMMA3, saved_head_wins=True, hub_layout="same", text_blocks=_TEXT),
+    "gemma4": replace(_GEMMA4, top_level_keys="vocab_size"),
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified": Family(has_old_spelling=False),
+    "mistral3": replace(_MINISTRAL3, text_type="ministral3", text_config_ties=True),
+    "ministral3": _MINISTRAL3,
+    "granite": replace(_UNBATCHED, reads_head_dim=False),
+    "olmo3": replace(
+        _UNBATCHED,
+        rope_types=_STATIC_ROPE,
+        required_keys=("sliding_window",),
+        has_one_rope_theta=True,
+    ),
+    "lfm2": replace(
+        _LFM2, copied_keys={"block_dim": "hidden_size", "block_ff_dim": "intermediate_size"}
+    ),
+    "lfm2_moe": _LFM2,
+    "gpt_oss": Family(
+        supports={
+            "attention_bias": (True,),
+            "tie_word_embeddings": (False,),
+            "swiglu_alpha": (1.702,),
+            "swiglu_limit": (7,),
+        },
+        rope_types=_STATIC_ROPE,
+        required_keys=("sliding_window",),
+    ),
     "phi3": replace(
         _UNBATCHED, has_partial_rope=True, reads_head_dim=False, windows_every_layer=True
     ),
@@ -130,7 +182,9 @@ FAMILIES = {
 
 
 def family_of(config: Mapping[str, Any]) -> Family:
-    return FAMILIES.get(config["model_type"], Family())
+    family = FAMILIES.get(config["model_type"], Family())
+    inner = (config.get("text_config") or {}).get("model_type")
+    return family if family.text_type in (None, inner) else Family()
 
 
 def is_verified(config: Mapping[str, Any]) -> bool:

@@ -10,10 +10,10 @@ import shutil
 import mlx.core as mx
 
 from tests import tiny, tiny_vision
+from tests.tiny_configs import ABSENT
 
 IDS = [(7 * n) % 250 for n in range(40)]
 KEPT_LOGITS = 8
-ABSENT = "absent"
 
 _ORIGINAL = {"original_max_position_embeddings": 16}
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -21,6 +21,11 @@ _YARN = {"rope_type": "yarn", "factor": 4.0} | _ORIGINAL
 _LINEAR = {"rope_type": "linear", "factor": 8.0}
 _WINDOW = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
 _UNTIED = {"tie_word_embeddings": ABSENT, "rope_theta": ABSENT}
+# Their tiny configs already have the real ones' peculiar keys.
+_REAL = (
+    *("qwen3_5_moe", "gemma3", "gemma4", "gemma4_text", "gemma4_moe", "ministral3", "mistral3"),
+    *("granite", "olmo3", "lfm2", "lfm2_moe", "gpt_oss"),
+)
 
 
 def _longrope(pairs, original):
@@ -52,6 +57,18 @@ CASES = {
     "smollm3-defaults": ("smollm3", {"rope_theta": ABSENT}),
     "phi3-short": ("phi3", _longrope(12, 64) | {"partial_rotary_factor": 0.75}),
     "phi3-long": ("phi3", _longrope(16, 36) | {"sliding_window": 30}),
+    "llama-untruncated": ("llama", {"rope_scaling": _YARN | {"truncate": False}}),
+    **{f"{family}-real": (family, {}) for family in _REAL},
+    "gemma4-defaults": ("gemma4", {"rope_parameters": ABSENT, "final_logit_softcapping": ABSENT}),
+    "granite-defaults": ("granite", _UNTIED | {"logits_scaling": ABSENT, "rope_scaling": _YARN}),
+    "gpt_oss-defaults": ("gpt_oss", dict.fromkeys(("rope_scaling", "rope_theta"), ABSENT)),
+    "lfm2-layer_types": (
+        "lfm2",
+        {"layer_types": ["conv", "full_attention", "conv"], "full_attn_idxs": [0]}
+        | {"block_dim": ABSENT, "block_ff_dim": ABSENT, "intermediate_size": 160}
+        | {"rope_scaling": _LINEAR},
+    ),
+    "mistral3-untied": ("mistral3", {"tie_word_embeddings": False}),
     "qwen2_vl-window": ("qwen2_vl", _WINDOW),
     "qwen2_5_vl-defaults": ("qwen2_5_vl", {"tie_word_embeddings": ABSENT}),
     "qwen3_vl-plain": ("qwen3_vl", {}),
@@ -71,6 +88,8 @@ def write_model(folder, family, changes):
     config = json.loads((folder / "config.json").read_text())
     text = config.get("text_config", config)
     text.update(changes)
+    if family == "mistral3":  # the real configs have this key in `text_config` alone
+        del config["tie_word_embeddings"]
     for key in [key for key, value in changes.items() if value == ABSENT]:
         del text[key]
     (folder / "config.json").write_text(json.dumps(config))

@@ -13,11 +13,12 @@ from pmetal.memory.shape import ModelShape
 from pmetal.models.companions import write_config
 from pmetal.models.config import mlx_config
 from pmetal.models.context import context_length
+from pmetal.models.families import is_verified
 from pmetal.models.files import read_config
 from pmetal.models.hub import locate
 from pmetal.models.loading import load_policy
 from pmetal.models.packed import PackedModel
-from tests import tiny, tiny_vision
+from tests import real_configs, tiny, tiny_vision
 from tests.models import config_cases
 from tests.models.config_cases import CASES, IDS, save_with_transformers_5, write_model
 from tests.models.hub_server import serving
@@ -56,7 +57,13 @@ def test_the_logits_are_those_of_transformers(tmp_path, case, version):
 
 
 @pytest.mark.usefixtures("on_cpu")
-@pytest.mark.parametrize("case", ["gemma2-window", "smollm3-window", "phi3-short", "phi3-long"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        *("gemma2-window", "smollm3-window", "phi3-short", "phi3-long"),
+        *("gemma4-real", "olmo3-real", "gpt_oss-real"),
+    ],
+)
 def test_decoding_from_a_cache_gives_the_same_logits(tmp_path, case):
     model = load(write_model(tmp_path / "model", *CASES[case])).model
     cache = make_prompt_cache(model)
@@ -86,7 +93,7 @@ def test_a_config_that_mlx_lm_misreads_is_named_and_saved_in_both_spellings(tmp_
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"rope_scaling": {"rope_type": "novel"}}, "novel"),
-        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2.0, "truncate": False}}, "truncate"),
+        ("olmo3", {"rope_scaling": {"type": "yarn", "factor": 2.0, "truncate": False}}, "truncate"),
         ("llama", {"num_hidden_layers": "two"}, "not valid"),
         ("qwen2", {"head_dim": 16}, "head_dim = 16"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
@@ -96,6 +103,17 @@ def test_a_config_that_mlx_lm_misreads_is_named_and_saved_in_both_spellings(tmp_
         ("gemma2", {"final_logit_softcapping": None}, "final_logit_softcapping = null"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"per_layer_config": {"0": {"head_dim": 64}}}, "per_layer_config"),
+        ("gemma4", {"per_layer_config": {"1": {"intermediate_size": 64}}}, "per_layer_config"),
+        # mlx-lm would take the bytes of Ministral 3's FP8 weights for integers.
+        ("mistral3", {"quantization_config": {"quant_method": "fp8"}}, "fp8.* in bfloat16"),
+        ("mistral3", {"sliding_window": 8}, "sliding_window = 8"),
+        ("granite", {"head_dim": 16}, "head_dim = 16"),
+        ("olmo3", {"rope_theta": 1e4}, "rope_theta"),
+        ("olmo3", {"sliding_window": None}, "sliding_window = null"),
+        ("lfm2", {"tie_embedding": False}, "tie_word_embeddings = false"),
+        ("gpt_oss", {"swiglu_limit": 10.0}, "swiglu_limit = 10.0"),
     ],
 )
 def test_a_key_that_cannot_be_honoured_is_refused(family, changes, message):
@@ -120,6 +138,27 @@ def test_an_unverified_family_gets_the_old_spelling_and_loses_no_rope_scaling(tm
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match="linear RoPE scaling"):
         ModelShape.read(tmp_path, SETTINGS)
+
+
+def test_mistral3_with_another_language_model_is_left_to_mlx_lm():
+    config = read_config(tiny.checkpoint("mistral3"))
+    config["text_config"] |= {"model_type": "mistral", "sliding_window": 8}
+    assert not is_verified(mlx_config(config))
+
+
+def test_one_set_of_rope_parameters_is_for_olmo_3s_full_layers():
+    """As early releases of transformers 5 saved it."""
+    config = read_config(tiny.checkpoint("olmo3"))
+    flat = config | {"rope_scaling": None, "rope_theta": None}
+    flat["rope_parameters"] = config["rope_scaling"] | {"rope_theta": config["rope_theta"]}
+    assert mlx_config(flat) == mlx_config(config)
+
+
+@pytest.mark.parametrize("name", real_configs.CONFIGS)
+def test_a_real_config_is_verified_and_keeps_its_meaning(name):
+    config = real_configs.CONFIGS[name]
+    translated = mlx_config(config)
+    assert is_verified(translated) and mlx_config(translated) == translated
 
 
 def test_yarn_extends_the_context():

@@ -49,10 +49,11 @@ def load(models, ids):
 
     recorded = {"versions": {lib.__name__: lib.__version__ for lib in (torch, transformers)}}
     for folder in sorted(Path(models).iterdir()):
-        is_vision = (folder / "preprocessor_config.json").exists()
+        is_vision = "vision_config" in json.loads((folder / "config.json").read_text())
+        is_vision &= not folder.name.startswith("qwen3_5")  # these have no tower's weights
         auto = "AutoModelForImageTextToText" if is_vision else "AutoModelForCausalLM"
         model, report = getattr(transformers, auto).from_pretrained(
-            folder, attn_implementation="eager", output_loading_info=True
+            folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
         )
         assert not any(report.values()), (folder.name, report)
         with torch.no_grad():
