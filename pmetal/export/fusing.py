@@ -18,10 +18,13 @@ from pmetal.export import layout
 from pmetal.models import hub
 from pmetal.models.adapter import Adapter
 from pmetal.models.config import mlx_config
-from pmetal.models.families import family_of
+from pmetal.models.experts import JOINED, factors_of, joined_path
+from pmetal.models.families import Family, family_of
 from pmetal.models.layer_names import LayerIndex, expert_path
-from pmetal.models.loading import QLORA, quantise_model
+from pmetal.models.loading import QLORA, build_model, quantise_model
 from pmetal.models.tensors import Tensors
+
+_MXFP4 = {"group_size": 32, "bits": 4, "mode": "mxfp4"}
 
 
 @dataclass(frozen=True)
@@ -57,10 +60,10 @@ def read_fusion(source: Path, adapter: Adapter | None, *, for_hub: bool, qlora: 
         name: tensor.astype(mx.float32) if mx.issubdtype(tensor.dtype, mx.floating) else tensor
         for name, tensor in tensors.items()
     }
-    _settle_tied_head(tensors, config)
     if for_hub and is_mlx:
-        tensors = layout.to_hub_layout(tensors, config)
-    updates = _updates(adapter, tensors) if adapter else {}
+        tensors, config = layout.to_hub_layout(tensors, config), layout.hub_config(config)
+    _settle_tied_head(tensors, config)
+    updates = _updates(adapter, tensors, family_of(config)) if adapter else {}
     return Fusion(_unquantised(config), tensors, updates, is_mlx and not for_hub)
 
 
@@ -72,10 +75,13 @@ def _read(source: Path, config: dict[str, Any]) -> tuple[Tensors, bool]:
         tensors |= typing.cast(Tensors, mx.load(str(file)))
     overall = config.get("quantization") or {}
     if not overall and (foreign := config.get("quantization_config")):
-        raise InputError(
-            f"The base model is quantised with {foreign.get('quant_method')}, which cannot be "
-            "fused into. Use --format peft, or give its float original as --model."
-        )
+        if (foreign.get("quant_method"), family_of(config).experts) != ("mxfp4", "interleaved"):
+            raise InputError(
+                f"The base model is quantised with {foreign.get('quant_method')}, which cannot be "
+                "fused into. Use --format peft, or give its float original as --model."
+            )
+        # mlx-lm reads the Hub's gpt-oss only while it is in MXFP4, so it goes on in MLX's layout.
+        tensors, overall = build_model(config).sanitize(tensors), _MXFP4
     packed = [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]
     for layer in packed if overall else ():
         own = overall[layer] if isinstance(overall.get(layer), dict) else overall
@@ -100,12 +106,11 @@ def _round_as_qlora_did(tensors: Tensors, source: Path, config: dict[str, Any]) 
     )
     before = {path for path, module in model.named_modules() if "scales" in module}
     quantise_model(model)
-    index = _index(tensors)
-    for path, module in model.named_modules():
-        if "scales" in module and path not in before:
-            for name in _tensor_names(index, path, module.weight):
-                parts = mx.quantize(tensors[name], QLORA["group_size"], QLORA["bits"])
-                tensors[name] = _dequantised(*parts, **QLORA)
+    names = _TensorNames(tensors, family_of(config))
+    after = {path: module for path, module in model.named_modules() if "scales" in module}
+    for name in {n for path in after.keys() - before for n in names.of(path, after[path].weight)}:
+        parts = mx.quantize(tensors[name], QLORA["group_size"], QLORA["bits"])
+        tensors[name] = _dequantised(*parts, **QLORA)
 
 
 def _settle_tied_head(tensors: Tensors, config: dict[str, Any]) -> None:
@@ -116,17 +121,16 @@ def _settle_tied_head(tensors: Tensors, config: dict[str, Any]) -> None:
         tensors.pop("lm_head.weight", None)
 
 
-def _updates(adapter: Adapter, tensors: Tensors) -> dict[str, Update]:
-    index, updates = _index(tensors), {}
-    for layer in adapter.layers:
-        a, b = adapter.weights[f"{layer}.lora_a"], adapter.weights[f"{layer}.lora_b"]
-        names = _tensor_names(index, layer, a)
-        if a.ndim == 2:
-            pairs = [(a.T, b.T)]
-        else:
-            pairs = [(a, b)] if "switch_mlp" in names[0] else list(zip(a, b, strict=True))
-        for name, (down, up) in zip(names, pairs, strict=True):
-            updates[name] = Update(down, adapter.scale * up)
+def _updates(adapter: Adapter, tensors: Tensors, family: Family) -> dict[str, Update]:
+    names, updates = _TensorNames(tensors, family), {}
+    for layer, (a, b) in factors_of(adapter, family, joined=names.are_joined).items():
+        found, b = names.of(layer, a), adapter.scale * b
+        if a.ndim == 3 and names.are_joined and family.experts == "interleaved":
+            a, b = b.swapaxes(1, 2), a.swapaxes(1, 2)
+        is_whole = tensors[found[0]].ndim == a.ndim
+        pairs = [(a, b)] if is_whole else list(zip(a, b, strict=True))
+        for name, (down, up) in zip(found, pairs, strict=True):
+            updates[name] = Update(down, up)
             if updates[name].product().shape != tensors[name].shape:
                 raise InputError(
                     f"The adapter's {layer} does not fit the base model's. "
@@ -135,21 +139,29 @@ def _updates(adapter: Adapter, tensors: Tensors) -> dict[str, Update]:
     return updates
 
 
-def _index(tensors: Tensors) -> LayerIndex:
-    return LayerIndex(name.removesuffix(".weight") for name in tensors if name.endswith(".weight"))
+class _TensorNames:
+    """Finds a checkpoint's tensors by the paths of the MLX model's layers."""
 
+    def __init__(self, tensors: Tensors, family: Family) -> None:
+        self._names = {n.removesuffix(".weight"): n for n in tensors if n.endswith(".weight")}
+        endings = (f".experts.{JOINED}", ".experts.down_proj")
+        joined = {name: name for name in tensors if family.experts and name.endswith(endings)}
+        self._names |= joined
+        self._index, self.are_joined = LayerIndex(self._names), bool(joined)
 
-def _tensor_names(index: LayerIndex, layer: str, weight: mx.array) -> list[str]:
-    """The checkpoint's tensors for a layer of the MLX model: one, or one for each expert."""
-    found = [index.find(layer)]
-    if found == [None] and weight.ndim == 3:
-        found = [index.find(expert_path(layer, expert)) for expert in range(len(weight))]
-    if None in found:
-        raise InputError(
-            f"The base model's files have no tensor for {layer}. Give --model the model that was "
-            "trained; if it is that one, a copy made by mlx_lm.convert fuses with --format mlx."
-        )
-    return [f"{path}.weight" for path in found]
+    def of(self, layer: str, weight: mx.array) -> list[str]:
+        """One name, or one for each expert."""
+        is_stacked = weight.ndim == 3
+        found = [self._index.find(joined_path(layer) if is_stacked and self.are_joined else layer)]
+        if found == [None] and is_stacked:
+            found = [self._index.find(expert_path(layer, expert)) for expert in range(len(weight))]
+        if None in found:
+            raise InputError(
+                f"The base model's files have no tensor for {layer}. Give --model the model that "
+                "was trained; if it is that one, a copy made by mlx_lm.convert fuses with "
+                "--format mlx."
+            )
+        return [self._names[path] for path in filter(None, found)]
 
 
 def _unquantised(config: dict[str, Any]) -> dict[str, Any]:

@@ -8,9 +8,10 @@ from typing import Any
 import mlx.core as mx
 
 from pmetal.errors import InputError
-from pmetal.models.families import family_of
+from pmetal.models.experts import GATE, UP, join_outputs, joined_path
+from pmetal.models.families import Family, family_of
 from pmetal.models.files import INDEX_FILE
-from pmetal.models.layer_names import expert_path, in_language_model
+from pmetal.models.layer_names import expert_path, experts_path, in_language_model
 from pmetal.models.tensors import Tensors
 
 logger = logging.getLogger(__name__)
@@ -19,16 +20,37 @@ SHARD_BYTES = 2 * 2**30  # also about the most that is in memory at once
 
 
 def to_hub_layout(tensors: Tensors, config: dict[str, Any]) -> Tensors:
-    layout = family_of(config).hub_layout
-    if layout == "same":
-        return tensors
-    if layout == "stacked_experts":
-        return _unstacked(tensors)
-    if layout == "qwen3_5":
-        return _from_qwen3_5(tensors)
-    raise InputError(
-        f"These {config['model_type']} weights are in MLX's layout, and the way back to the Hub's "
-        "is not known for that family. Use --format mlx."
+    """The result goes with `hub_config(config)`."""
+    family = family_of(config)
+    if family.hub_layout is None:
+        raise InputError(
+            f"These {config['model_type']} weights are in MLX's layout, and the way back to the "
+            "Hub's is not known for that family. Use --format mlx."
+        )
+    if not all(map(in_language_model, tensors)):
+        logger.warning("The export is for text: it leaves out the base model's vision tower.")
+    result = {}
+    for name in filter(in_language_model, tensors):
+        tensor = tensors[name]
+        if name.endswith(("conv1d.weight", "conv.conv.weight")):
+            tensor = tensor.swapaxes(1, 2)
+        elif family.offset_norms and _is_offset_norm(name):
+            tensor = tensor - 1
+        if family.hub_layout == "qwen3_5":
+            name = name.replace("language_model.model.", "model.language_model.")
+        name = ".".join(family.renamed_layers.get(part, part) for part in name.split("."))
+        result[name.removeprefix("language_model.")] = tensor
+    return _unstacked(result) if family.experts == "separate" else _joined(result, family)
+
+
+def hub_config(config: dict[str, Any]) -> dict[str, Any]:
+    if (family := family_of(config)).hub_layout != "text_model":
+        return config
+    tokens = ("bos_token_id", "eos_token_id", "pad_token_id")
+    outer = {key: config[key] for key in tokens if config.get(key) is not None}
+    kind = family.text_type or f"{config['model_type']}_text"
+    return (
+        config["text_config"] | outer | {"model_type": kind, "architectures": [family.text_class]}
     )
 
 
@@ -71,18 +93,18 @@ def _unstacked(tensors: Tensors) -> Tensors:
     return result
 
 
-def _from_qwen3_5(tensors: Tensors) -> Tensors:
-    if not all(map(in_language_model, tensors)):
-        logger.warning("The export is for text: it leaves out the base model's vision tower.")
-    result = {}
-    for name in filter(in_language_model, tensors):
-        tensor = tensors[name]
-        if name.endswith("conv1d.weight"):
-            tensor = tensor.swapaxes(1, 2)
-        elif _is_offset_norm(name):
-            tensor = tensor - 1
-        name = name.replace("language_model.model.", "model.language_model.")
-        result[name.removeprefix("language_model.")] = tensor
+def _joined(tensors: Tensors, family: Family) -> Tensors:
+    result = {experts_path(name): tensor for name, tensor in tensors.items()}
+    for name in [name for name in result if ".experts." in name and f".{UP}." not in name]:
+        layer, _, part = name.rpartition(".")
+        tensor = result.pop(name)
+        if layer.endswith(GATE):
+            tensor = join_outputs(tensor, result.pop(name.replace(GATE, UP)), family)
+        if part == "bias":
+            result[f"{joined_path(layer)}_bias"] = tensor
+        else:
+            is_transposed = family.experts == "interleaved"
+            result[joined_path(layer)] = tensor.swapaxes(1, 2) if is_transposed else tensor
     return result
 
 

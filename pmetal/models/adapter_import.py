@@ -11,6 +11,7 @@ import mlx.core as mx
 
 from pmetal.errors import InputError
 from pmetal.models.adapter import CONFIG_FILE, WEIGHTS_FILE, Adapter
+from pmetal.models.experts import JOINED, Factors, JoinedAdapter
 from pmetal.models.files import inside, read_config
 from pmetal.models.tensors import Tensors
 
@@ -28,11 +29,12 @@ _PEFT_VARIANTS = (
     "modules_to_save",
     "trainable_token_indices",
     "layer_replication",
-    "target_parameters",
     "alora_invocation_tokens",
     "arrow_config",
     "kasa_config",
 )
+# Those that `target_parameters` may name, in the order in which PEFT wraps them.
+_PARAMETERS = ("weight", JOINED, "down_proj")
 _SAME_BASE_INITS = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and others change it
 _REMEDY = "Merge it into its base model with the tool that made it, and give that as --model."
 
@@ -74,40 +76,67 @@ def _from_peft(folder: Path, config: dict[str, Any]) -> Adapter:
         raise _not_plain(folder, f"init_lora_weights {init}")
     if variant := next(filter(config.get, _PEFT_VARIANTS), None):
         raise _not_plain(folder, variant)
+    for target in config.get("target_parameters") or ():
+        if str(target).rpartition(".")[2] not in _PARAMETERS:
+            raise _not_plain(folder, f"target_parameters {target}")
 
     factors: dict[str, Tensors] = defaultdict(dict)
     for name, weight in _load(folder, PEFT_WEIGHTS_FILE).items():
         if not (found := _PEFT_TENSOR.fullmatch(name)) or weight.ndim != 2:
             raise _not_plain(folder, name)
         factors[found[1]][found[2]] = weight
-    rank = max(pair["A"].shape[0] for pair in factors.values())
+    pairs = dict(_by_target(config, layer, pair["A"], pair["B"]) for layer, pair in factors.items())
+    rank = max(a.shape[-2] for a, _ in pairs.values())
     scale = _peft_scale(config, "", rank)
 
     weights: Tensors = {}
     experts: dict[str, dict[int, mx.array]] = defaultdict(dict)
-    for layer, pair in factors.items():
-        a, b = pair["A"], pair["B"]  # [rank, inputs], [outputs, rank]
-        if a.shape[0] != b.shape[1]:
-            raise ValueError(f"the two halves of {layer} differ in rank")
-        b = b * (_peft_scale(config, layer, a.shape[0]) / scale)
-        spare = rank - a.shape[0]
-        a, b = mx.pad(a, [(0, spare), (0, 0)]), mx.pad(b, [(0, 0), (0, spare)])
+    for target, (a, b) in pairs.items():
+        b = b * (_peft_scale(config, target, a.shape[-2]) / scale)
+        spare, whole = (0, rank - a.shape[-2]), [(0, 0)] * (a.ndim - 1)
+        a, b = mx.pad(a, [*whole[1:], spare, (0, 0)]), mx.pad(b, [*whole, spare])
+        layer = target.removesuffix(".weight")
         layer = layer.replace("model.language_model.", "language_model.model.")
-        if expert := _EXPERT.fullmatch(layer):
+        if a.ndim == 3:
+            weights[f"{layer}.lora_a"], weights[f"{layer}.lora_b"] = a, b
+        elif expert := _EXPERT.fullmatch(layer):
             stacked, number = f"{expert[1]}.switch_mlp.{expert[3]}", int(expert[2])
             experts[f"{stacked}.lora_a"][number], experts[f"{stacked}.lora_b"][number] = a, b
         else:
             weights[f"{layer}.lora_a"], weights[f"{layer}.lora_b"] = a.T, b.T
     for name, each in experts.items():
         weights[name] = mx.stack([each[number] for number in range(len(each))])
-    return Adapter(weights, scale)
+    is_joined = any(target.endswith(f".experts.{JOINED}") for target in pairs)
+    return (JoinedAdapter if is_joined else Adapter)(weights, scale)
+
+
+def _by_target(config: dict[str, Any], layer: str, a: mx.array, b: mx.array) -> tuple[str, Factors]:
+    """The module or parameter that a pair adapts, and the pair, with an axis for any experts."""
+    if a.shape[0] != b.shape[1]:
+        raise ValueError(f"the two halves of {layer} differ in rank")
+    module, depth = re.subn(r"\.base_layer", "", layer)
+    endings = tuple(f".{target}" for target in config.get("target_parameters") or ())
+    paths = [f"{module}.{name}" for name in _PARAMETERS if f".{module}.{name}".endswith(endings)]
+    # A short name such as `down_proj` is a parameter of the experts, but a module of an MLP.
+    paths = [path for path in paths if path.endswith(".weight") != module.endswith(".experts")]
+    if not paths and not depth:
+        return layer, (a, b)
+    if depth >= len(paths):
+        raise ValueError(f"target_parameters has nothing for {layer}")
+    if (path := paths[-1 - depth]).endswith(".weight"):
+        return path, (a, b)
+    rank = _by_pattern(config, "rank_pattern", path, config["r"])
+    return path, (a.reshape(-1, rank, a.shape[1]), b.reshape(len(b), rank, -1).transpose(2, 0, 1))
 
 
 def _peft_scale(config: dict[str, Any], layer: str, rank: int) -> float:
-    patterns = (config.get("alpha_pattern") or {}).items() if layer else ()
-    alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", layer))
-    alpha = _positive(next(alphas, config["lora_alpha"]))
+    alpha = _positive(_by_pattern(config, "alpha_pattern", layer, config["lora_alpha"]))
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _by_pattern(config: dict[str, Any], name: str, layer: str, default: Any) -> Any:
+    patterns = (config.get(name) or {}).items() if layer else ()
+    return next((v for key, v in patterns if re.fullmatch(rf"(.*\.)?({key})", layer)), default)
 
 
 def _positive(number: Any) -> float:

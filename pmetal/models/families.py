@@ -45,14 +45,25 @@ class Family:
     scales_embeddings: bool = False  # by the square root of the hidden size
     offset_norms: bool = False  # the Hub's layout stores each norm's weight minus 1
     saved_head_wins: bool = False  # MLX uses a saved `lm_head` even if the embeddings are tied
-    # How mlx-lm's tensors differ from the Hub's. None if that is not known.
-    hub_layout: Literal["same", "stacked_experts", "qwen3_5"] | None = None
+    # The way from mlx-lm's names to the Hub's, if it is known: the same prefixes, Qwen3.5's, or
+    # those of the language model alone, where transformers would otherwise need a vision tower.
+    hub_layout: Literal["same", "qwen3_5", "text_model"] | None = None
+    text_class: str | None = None  # transformers' class for that language model
+    # How the Hub stores experts: a tensor for each, or a `gate_up_proj` and a `down_proj` for all.
+    # gpt-oss interleaves the gate's outputs with the others, and has [experts, inputs, outputs].
+    experts: Literal["separate", "joined", "interleaved"] | None = None
+    peft_joins_experts: bool = False  # it takes an adapter with a layer for each expert
+    renamed_layers: Mapping[str, str] = field(default_factory=dict)  # mlx-lm's -> the Hub's
     text_blocks: str | None = None  # where transformers keeps the blocks, when loaded for text
     vision_blocks: str | None = None  # and when loaded with the vision tower
     image_processor: Literal["qwen", "idefics"] | None = None  # None: --vlm cannot train it
     classifier: str | None = None  # its transformers class's prefix, if it can be a reward model
     is_encoder: bool = False
     renamed_keys: Mapping[str, str] = field(default_factory=dict)  # BERT's key -> this family's
+
+
+def _with_tower(text: Family, text_class: str) -> Family:
+    return replace(text, hub_layout="text_model", text_class=text_class, text_blocks=_NESTED)
 
 
 _UNBATCHED = Family(supports=_SILU, hub_layout="same", text_blocks=_TEXT)
@@ -65,6 +76,9 @@ _QWEN3_5 = Family(
     has_partial_rope=True,
     full_attention_key="full_attention_interval",
     packed=True,
+    offset_norms=True,
+    hub_layout="qwen3_5",
+    text_blocks=_TEXT,
 )
 _GEMMA3 = Family(
     supports={**_GEMMA, "attn_logit_softcapping": (None,), "final_logit_softcapping": (None,)},
@@ -78,11 +92,18 @@ _GEMMA4 = Family(
     rope_types=("default", "proportional"),
     has_global_heads=True,
     has_old_spelling=False,
+    hub_layout="same",
+    experts="joined",
+    text_blocks=_TEXT,
 )
-_MINISTRAL3 = Family(
-    supports={**_SILU, "sliding_window": (None,)}, rope_types=_STATIC_ROPE, layer_types=(FULL,)
+_MINISTRAL3 = replace(
+    _UNBATCHED,
+    supports={**_SILU, "sliding_window": (None,)},
+    rope_types=_STATIC_ROPE,
+    layer_types=(FULL,),
 )
-_LFM2 = Family(
+_LFM2 = replace(
+    _UNBATCHED,
     supports={"tie_word_embeddings": (True,)},
     rope_types=_STATIC_ROPE,
     layer_types=(FULL, "conv"),
@@ -111,24 +132,30 @@ FAMILIES = {
     "mistral": replace(_PACKED, windows_every_layer=True),
     "qwen2": replace(_PACKED, reads_head_dim=False, classifier="Qwen2"),
     "qwen3": replace(_QWEN3, classifier="Qwen3"),
-    "qwen3_moe": replace(_QWEN3, windows_every_layer=True, hub_layout="stacked_experts"),
-    "qwen3_5": replace(
-        _QWEN3_5, offset_norms=True, hub_layout="qwen3_5", text_blocks=_TEXT, vision_blocks=_NESTED
+    "qwen3_moe": replace(
+        _QWEN3, windows_every_layer=True, experts="separate", peft_joins_experts=True
     ),
-    "qwen3_5_moe": _QWEN3_5,
+    "qwen3_5": replace(_QWEN3_5, vision_blocks=_NESTED),
+    "qwen3_5_moe": replace(_QWEN3_5, experts="joined"),
     "gemma2": replace(
         _UNBATCHED,
         supports={**_GEMMA, "tie_word_embeddings": (True,)},
         required_keys=("attn_logit_softcapping", "final_logit_softcapping"),
     ),
     "gemma3": replace(
-        _GEMMA3, top_level_keys="vocab_size", text_blocks=_NESTED, vision_blocks=_NESTED
+        _with_tower(_GEMMA3, "Gemma3ForCausalLM"),
+        top_level_keys="vocab_size",
+        vision_blocks=_NESTED,
     ),
     "gemma3_text": replace(_GEMMA3, saved_head_wins=True, hub_layout="same", text_blocks=_TEXT),
-    "gemma4": replace(_GEMMA4, top_level_keys="vocab_size"),
+    "gemma4": replace(_with_tower(_GEMMA4, "Gemma4ForCausalLM"), top_level_keys="vocab_size"),
     "gemma4_text": _GEMMA4,
     "gemma4_unified": Family(has_old_spelling=False),
-    "mistral3": replace(_MINISTRAL3, text_type="ministral3", text_config_ties=True),
+    "mistral3": replace(
+        _with_tower(_MINISTRAL3, "Ministral3ForCausalLM"),
+        text_type="ministral3",
+        text_config_ties=True,
+    ),
     "ministral3": _MINISTRAL3,
     "granite": replace(_UNBATCHED, reads_head_dim=False),
     "olmo3": replace(
@@ -140,8 +167,14 @@ FAMILIES = {
     "lfm2": replace(
         _LFM2, copied_keys={"block_dim": "hidden_size", "block_ff_dim": "intermediate_size"}
     ),
-    "lfm2_moe": _LFM2,
-    "gpt_oss": Family(
+    "lfm2_moe": replace(
+        _LFM2,
+        experts="separate",
+        renamed_layers={"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"},
+    ),
+    "gpt_oss": replace(
+        _UNBATCHED,
+        experts="interleaved",
         supports={
             "attention_bias": (True,),
             "tie_word_embeddings": (False,),

@@ -15,10 +15,14 @@ from pmetal.cli.main import main
 from pmetal.errors import InputError, RunError
 from pmetal.export import layout
 from pmetal.export.export import export_run
+from pmetal.models.config import mlx_config
+from pmetal.models.corrections import correct_model
+from pmetal.models.files import read_config
 from pmetal.models.record import fingerprint, read_record, write_record
 from tests import tiny
 from tests.export import trained_runs
-from tests.export.trained_runs import logits_of, make_run
+from tests.export.trained_runs import OTHER_FAMILIES, logits_of, make_run
+from tests.marks import slow
 from tests.models.hub_server import serving
 
 
@@ -57,19 +61,18 @@ def edited_base(tmp_path, tensors=None, **config):
 
 
 @pytest.mark.usefixtures("on_cpu")  # Metal may quantise a tie the other way
-@pytest.mark.parametrize(("family", "base", "format"), trained_runs.CASES)
-def test_transformers_and_peft_give_our_logits(tmp_path, out, family, base, format):
+@pytest.mark.parametrize("case", [*trained_runs.CASES, *slow(trained_runs.SLOW_CASES)])
+def test_transformers_and_peft_give_our_logits(tmp_path, out, case):
     """They were recorded from an export with this digest."""
-    ours = make_run(tmp_path / "run", family, base)
-    export_run(tmp_path / "run", format, out)
-    theirs, digest = trained_runs.recorded(f"{family}-{base}-{format}"), trained_runs.digest(out)
+    ours = trained_runs.export_case(case, tmp_path / "run", out)
+    theirs, digest = trained_runs.recorded(case), trained_runs.digest(out)
     assert digest["form"] == theirs["form"]
     assert digest["values"] == pytest.approx(theirs["values"], abs=1e-3)
     np.testing.assert_allclose(ours[: len(theirs["logits"])], theirs["logits"], atol=1e-3)
 
 
 @pytest.mark.parametrize("base", ["float", "4bit", "qlora"])
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5", *slow(OTHER_FAMILIES)])
 def test_mlx_lm_loads_the_fused_model_from_its_shards(tmp_path, out, monkeypatch, family, base):
     monkeypatch.setattr(layout, "SHARD_BYTES", 200_000)
     ours = make_run(tmp_path / "run", family, base)
@@ -77,8 +80,21 @@ def test_mlx_lm_loads_the_fused_model_from_its_shards(tmp_path, out, monkeypatch
     index = json.loads((out / "model.safetensors.index.json").read_text())
     assert set(index["weight_map"].values()) == {file.name for file in out.glob("*.safetensors")}
     model, tokenizer = mlx_lm.load(str(out))
-    assert tokenizer.chat_template and len(tokenizer.eos_token_ids) == 2
+    stops = read_config(tiny.checkpoint(family), "generation_config.json")["eos_token_id"]
+    assert tokenizer.chat_template and tokenizer.eos_token_ids == set(stops)
+    if family in ("gemma2_window", "phi4_mini", "gpt_oss"):  # a run warns that mlx-lm differs
+        assert correct_model(model, mlx_config(read_config(out)))
     np.testing.assert_allclose(logits_of(model), ours, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", OTHER_FAMILIES)
+def test_a_peft_export_is_the_same_from_a_base_that_mlx_has_converted(tmp_path, family):
+    bases = ("float", "4bit")
+    for base in bases:
+        trained_runs.export_case(f"{family}-{base}-peft", tmp_path / f"run-{base}", tmp_path / base)
+    hub, converted = (trained_runs.digest(tmp_path / base) for base in bases)
+    assert hub == converted
 
 
 def test_what_rounding_loses_of_a_small_update_is_reported(tmp_path, out):
@@ -106,8 +122,9 @@ def test_a_vision_tower_comes_through_and_a_stale_tied_head_does_not(tmp_path, r
     assert (tensors[tower] == 1).all() and "lm_head.weight" not in tensors
 
 
-def test_a_full_run_goes_back_to_the_hubs_layout_without_its_logs(tmp_path, out):
-    source = tiny.checkpoint("qwen3_5")
+@pytest.mark.parametrize("family", ["qwen3_5", *slow(["qwen3_5_moe", "lfm2_moe"])])
+def test_a_full_run_goes_back_to_the_hubs_layout_without_its_logs(tmp_path, out, family):
+    source = tiny.checkpoint(family)
     run = shutil.copytree(source, tmp_path / "run", ignore=shutil.ignore_patterns("*.safetensors"))
     save_model(run, load_model(source)[0])
     (run / "summary.json").write_text("{}")

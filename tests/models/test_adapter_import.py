@@ -7,12 +7,21 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import load_model
 
+from pmetal.config.sections import ModelSettings
 from pmetal.errors import InputError
 from pmetal.export.export import export_run
 from pmetal.models.adapter_import import read_adapter
+from pmetal.models.loading import load_policy
 from tests import tiny
 from tests.export import trained_runs
-from tests.export.trained_runs import logits_of, logits_with, make_peft_adapter, make_run, noise
+from tests.export.trained_runs import (
+    logits_of,
+    logits_with,
+    make_peft_adapter,
+    make_run,
+    noise,
+)
+from tests.marks import slow
 
 
 @pytest.mark.parametrize(("layers", "keys"), [(1, None), (-1, ["self_attn.v_proj"])])
@@ -36,11 +45,29 @@ def test_rslora_and_per_layer_patterns_give_pefts_logits(tmp_path):
     np.testing.assert_allclose(ours[: len(theirs)], theirs, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5", *slow(trained_runs.OTHER_FAMILIES)])
 def test_pefts_names_lead_back_to_the_same_layers(tmp_path, family):
     trained = make_run(tmp_path / "run", family)
     export_run(tmp_path / "run", "peft", tmp_path / "peft")
     np.testing.assert_allclose(logits_with(tmp_path / "peft", family), trained, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", slow(trained_runs.JOINED_EXPERTS))
+def test_an_adapter_on_joined_experts_gives_pefts_logits_and_fuses(tmp_path, family):
+    theirs = trained_runs.recorded(f"{family}-made-by-peft")["logits"]
+    folder, base = (
+        trained_runs.make_peft_experts(tmp_path / "peft", family),
+        tiny.checkpoint(family),
+    )
+    np.testing.assert_allclose(logits_with(folder, family)[: len(theirs)], theirs, atol=1e-4)
+    export_run(folder, "mlx", tmp_path / "fused", model=str(base))
+    fused = load_policy(tmp_path / "fused", ModelSettings(model="tiny")).model
+    np.testing.assert_allclose(logits_of(fused)[: len(theirs)], theirs, atol=1e-4)
+
+
+def test_joined_experts_are_refused_for_a_model_that_has_none(tmp_path):
+    with pytest.raises(InputError, match="gate_up_proj"):
+        logits_with(trained_runs.make_peft_experts(tmp_path / "peft", "gpt_oss"), "llama")
 
 
 @pytest.mark.parametrize(
@@ -49,6 +76,7 @@ def test_pefts_names_lead_back_to_the_same_layers(tmp_path, family):
         ({"use_dora": True}, "use_dora"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"target_parameters": ["experts.down_proj_bias"]}, "down_proj_bias"),
         ({"peft_type": "IA3"}, "IA3"),
         ({"lora_alpha": "six"}, "inconsistent"),
     ],

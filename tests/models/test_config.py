@@ -19,11 +19,13 @@ from pmetal.models.hub import locate
 from pmetal.models.loading import load_policy
 from pmetal.models.packed import PackedModel
 from tests import real_configs, tiny, tiny_vision
+from tests.marks import slow
 from tests.models import config_cases
 from tests.models.config_cases import CASES, IDS, save_with_transformers_5, write_model
 from tests.models.hub_server import serving
 
 RECORDED = json.loads((Path(__file__).parents[1] / "oracles/configs.json").read_text())
+REAL = [case for case in CASES if case.endswith("-real")]
 SETTINGS = ModelSettings(model="tiny")
 
 
@@ -42,7 +44,7 @@ def assert_recorded(logits, case):
 
 @pytest.mark.usefixtures("on_cpu")
 @pytest.mark.parametrize("version", [4, 5])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*(case for case in CASES if case not in REAL), *slow(REAL)])
 def test_the_logits_are_those_of_transformers(tmp_path, case, version):
     family, changes = CASES[case]
     folder = write_model(tmp_path / "model", family, changes)

@@ -46,16 +46,11 @@ def record(python):
 def load(models, ids):
     import torch
     import transformers
+    from torch_models import load_pretrained
 
     recorded = {"versions": {lib.__name__: lib.__version__ for lib in (torch, transformers)}}
     for folder in sorted(Path(models).iterdir()):
-        is_vision = "vision_config" in json.loads((folder / "config.json").read_text())
-        is_vision &= not folder.name.startswith("qwen3_5")  # these have no tower's weights
-        auto = "AutoModelForImageTextToText" if is_vision else "AutoModelForCausalLM"
-        model, report = getattr(transformers, auto).from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-        )
-        assert not any(report.values()), (folder.name, report)
+        model = load_pretrained(folder)
         with torch.no_grad():
             recorded[folder.name] = model(torch.tensor([json.loads(ids)])).logits[0, -1].tolist()
     print(json.dumps(recorded))

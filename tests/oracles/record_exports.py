@@ -17,20 +17,21 @@ FIXTURE = Path(__file__).with_name("exports.json")
 
 def record(python):
     import pmetal  # noqa: F401  (loads BLAS, which has to come before MLX)
-    from pmetal.export.export import export_run
     from tests import tiny
     from tests.export import trained_runs
 
     with tempfile.TemporaryDirectory() as temporary:
         cases, ours = {}, {}
-        for family, base, format in trained_runs.CASES:
-            name = f"{family}-{base}-{format}"
+        for name in (*trained_runs.CASES, *trained_runs.SLOW_CASES):
             run, output = Path(temporary, "runs", name), Path(temporary, "exports", name)
-            ours[name] = trained_runs.make_run(run, family, base)
-            export_run(run, format, output)
+            ours[name] = trained_runs.export_case(name, run, output)
             cases[name] = trained_runs.digest(output)
         folder = trained_runs.make_peft_adapter(output.with_name("made-by-peft"))
         ours[folder.name], cases[folder.name] = trained_runs.logits_with(folder), {}
+        for family in trained_runs.JOINED_EXPERTS:
+            name = f"{family}-made-by-peft"
+            folder = trained_runs.make_peft_experts(output.with_name(name), family)
+            ours[name], cases[name] = trained_runs.logits_with(folder, family), {}
         command = [python, __file__, "--load", str(output.parent), json.dumps(trained_runs.IDS)]
         bases = tiny.checkpoint().parent  # an export gives only the name of a local base
         theirs = json.loads(subprocess.check_output(command, cwd=bases).splitlines()[-1])
@@ -46,19 +47,17 @@ def load(exports, ids):
     import peft
     import torch
     import transformers
+    from torch_models import load_pretrained
 
     logits = {}
     for folder in Path(exports).iterdir():
-        is_adapter = folder.name.endswith("peft")
+        is_adapter = "peft" in folder.name
         base = (
             peft.PeftConfig.from_pretrained(folder).base_model_name_or_path
             if is_adapter
             else folder
         )
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            base, attn_implementation="eager", output_loading_info=True
-        )
-        assert not any(report.values()), (folder.name, report)
+        model = load_pretrained(base)
         transformers.AutoTokenizer.from_pretrained(base)
         if is_adapter:
             model = peft.PeftModel.from_pretrained(model, folder)
