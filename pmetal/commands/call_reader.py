@@ -11,6 +11,8 @@ from pmetal.rewards.thinking import split_thinking
 if TYPE_CHECKING:
     from pmetal.models.chat import Chat
 
+_MARK_TOKENS = 32  # more than any mark that opens a thinking block has
+
 
 def read_calls_as(chat: "Chat | None", scorer: Scorer) -> None:
     """Lets the rewards read tool calls as this model writes them, or with none, as most do."""
@@ -31,8 +33,12 @@ def read_calls_as(chat: "Chat | None", scorer: Scorer) -> None:
 
     def read(completion: Completion, group: Group, tools: Sequence[Message]) -> list[Message]:
         # A completion's text has lost its special tokens, with which some models mark a call.
-        text = chat.decode(completion.turns[-1].ids) if chat else completion.text
-        reply = split_thinking(text, group.prompt.opens_thinking).reply or ""
+        text, is_open = completion.text, group.prompt.opens_thinking
+        if chat:
+            turn = completion.turns[-1]
+            text = chat.marks.read(chat.decode(turn.ids))
+            is_open |= chat.marks.are_open(chat.decode(turn.context[-_MARK_TOKENS:]))
+        reply = split_thinking(text, is_open).reply or ""
         _, calls = make_parser()(tools).split(reply, completion.truncated)
         return [{"name": call.name, "arguments": call.arguments} for call in calls]
 

@@ -11,18 +11,18 @@ from typing import Any, Self
 from pmetal.config.sections import PromptSettings
 from pmetal.errors import InputError
 from pmetal.models import prompt_checks, template
-from pmetal.models.instructions import ASK_FOR_BOX, ASK_FOR_THINKING, add_instructions
-from pmetal.models.prompt_checks import naming_row
-from pmetal.models.template import Template, add_to_system
-from pmetal.models.tool_prompts import calls_as_text, describe, spell_out
-from pmetal.models.vocabulary import (
-    END_THINK,
-    SEAM_TOKENS,
-    THINK,
-    Vocabulary,
-    configured_stop_ids,
-    load_tokenizer,
+from pmetal.models.instructions import (
+    ASK_FOR_BOX,
+    ASK_FOR_THINKING,
+    add_instructions,
+    thinking_request,
 )
+from pmetal.models.messages import as_parts, split_prefill, trimmed
+from pmetal.models.prompt_checks import naming_row
+from pmetal.models.stop_tokens import StopTokens
+from pmetal.models.template import Template
+from pmetal.models.thinking_marks import marks_of_tokens
+from pmetal.models.vocabulary import END_THINK, SEAM_TOKENS, THINK, Vocabulary, load_tokenizer
 from pmetal.records import ImageSource, Message, Problem, Prompt
 
 __all__ = ["ASK_FOR_BOX", "ASK_FOR_THINKING", "Chat", "PromptTooLong"]
@@ -59,10 +59,13 @@ class Chat:
         self.tokenizer, self.settings, self.instruction = tokenizer, settings, instruction
         self.today = today or date.today()
         self.is_raw = settings.chat_template == "none"
-        source = saved_template or template.own_source(folder, tokenizer) or template.TRANSCRIPT
+        source = saved_template or template.with_thinking_switch(
+            template.own_source(folder, tokenizer) or template.TRANSCRIPT
+        )
         if settings.chat_template and not self.is_raw:
             source = template.read_source(settings.chat_template)
         self.template_source = source
+        self._ask_to_think = thinking_request(source)
         self.is_transcript = source == template.TRANSCRIPT and not self.is_raw
         if self.is_transcript:
             logger.info("The model has no chat template: prompts take the form User: / Assistant:.")
@@ -73,13 +76,15 @@ class Chat:
             Template(tokenizer, template.RAW, False, self.today) if self.is_raw else dialect
         )
         self.vocabulary = Vocabulary(tokenizer, dialect.sample + dialect.after_reply)
-        ending = self.vocabulary.control_pattern.match(dialect.after_reply.lstrip())
-        self._end_of_turn = self.vocabulary.control[ending[0]] if ending else None
-        self._stops = [t for t in (tokenizer.eos_token_id, self._end_of_turn) if t is not None]
-        self._stops += configured_stop_ids(folder)
-        self.stop_ids = frozenset(self._stops)
-        if not self.stop_ids:
-            raise InputError(f"{folder} names no EOS token. Add eos_token_id to its config.json.")
+        self._stops = StopTokens.find(folder, tokenizer.eos_token_id, dialect, self.vocabulary)
+        self.stop_ids = self._stops.ids
+        added = tokenizer.get_added_vocab()
+        self.marks = marks_of_tokens(added) or dialect.marks  # those that the model may write
+        self._hidden = self.vocabulary.special - {added.get(token) for token in self.marks.tokens}
+        if settings.thinking is False and self.marks.are_open(self.template.sample):
+            logger.warning(
+                "This model's template always opens a thinking block: --no-thinking has no effect."
+            )
 
     @classmethod
     def load(
@@ -101,7 +106,7 @@ class Chat:
     def render(self, problem: Problem) -> Prompt:
         """A row's prompt, with its tools and the run's instructions. A prefill is left open."""
         with naming_row(problem):
-            messages, prefill = _split_prefill(self.conversation(problem))
+            messages, prefill = split_prefill(self.conversation(problem))
             return self.prompt(messages, problem.tools, problem.images, prefill)
 
     def render_messages(self, messages: list[Message], tools: list[Any] | None = None) -> Prompt:
@@ -116,12 +121,13 @@ class Chat:
         text, mark = self._text(messages, tools or ())
         if self.vocabulary.surely_over(text, limit, mark=mark):
             raise PromptTooLong(limit)
-        return self._encoded(text, mark, text.rstrip().endswith(THINK), ())
+        return self._encoded(text, mark, self.marks.are_open(text), ())
 
     def instruct(self, messages: list[Message], has_gold: bool = True) -> list[Message]:
         """Adds the run's system prompt and instructions. Training and serving both call this."""
         is_idle = self.instruction == ASK_FOR_BOX and not has_gold
-        return add_instructions(messages, self.settings, "" if is_idle else self.instruction)
+        instruction = "" if is_idle else self.instruction
+        return add_instructions(messages, self.settings, instruction, self._ask_to_think)
 
     def conversation(self, problem: Problem) -> list[Message]:
         """The row's messages, trimmed unless prompts are raw, with the run's instructions."""
@@ -129,10 +135,7 @@ class Chat:
         if not self.is_raw:
             whole = len(messages) - (messages[-1]["role"] == "assistant")  # a prefill stays as is
             messages = [*map(trimmed, messages[:whole]), *messages[whole:]]
-        messages = list(map(self._plain, messages))
-        if self.template.drops_calls:
-            messages = list(map(calls_as_text, messages))
-        return self.instruct(messages, problem.gold is not None)
+        return self.instruct(list(map(self._plain, messages)), problem.gold is not None)
 
     def prompt(
         self,
@@ -143,32 +146,31 @@ class Chat:
     ) -> Prompt:
         """Renders and tokenises exactly these messages."""
         text, mark = self._text(messages, tools, prefill)
-        ending = text[-len(prefill) - 2 * len(THINK) :] if prefill else ""
-        opens = text.rstrip().endswith(THINK) or ending.rfind(THINK) > ending.rfind(END_THINK)
+        start = self._text(messages, tools)[0] if prefill else text
+        ending = THINK * self.marks.are_open(start) + prefill
+        opens = ending.rfind(THINK) > ending.rfind(END_THINK) or self.marks.are_open(prefill)
         return self._encoded(text, mark, opens, images)
 
     def apply_template(
         self, messages: list[Message], tools: Sequence[Message], *, reply: bool = True
     ) -> str:
-        """Runs the template. If it has no place for tools, they and their calls become text."""
-        if tools and not self.template.takes_tools:
-            messages, tools = add_to_system(messages, describe(tools)), ()
-        if not self.template.takes_tools:
-            messages = spell_out(messages)
-        return self.template.render(messages, list(tools), reply=reply)
+        """Runs the template. What it has no place for, such as tools, becomes text."""
+        return self.template.render(*self.template.fit(messages, tools), reply=reply)
 
     def completion_text(self, ids: Sequence[int]) -> str:
-        """The text that rewards and logs get: no special tokens, as in TRL, but thinking marks."""
-        return self.decode([token for token in ids if token not in self.vocabulary.special])
+        """The text that rewards and logs get: no special tokens, and thinking in `<think>` tags."""
+        return self.marks.read(self.decode([token for token in ids if token not in self._hidden]))
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, with its control tokens, but without a final stop token."""
         return self.vocabulary.decode(ids[:-1] if len(ids) and ids[-1] in self.stop_ids else ids)
 
-    def stop_after(self, prompt: Prompt) -> int:
+    def stop_after(self, prompt: Prompt, has_calls: bool = False) -> int:
         """The token that ends a reply: the end of turn if the prompt uses one, or else EOS."""
-        stop = self._end_of_turn
-        return self._stops[0] if stop is None or (self.is_raw and stop not in prompt.ids) else stop
+        stop, calling = self._stops.end_of_turn, self._stops.end_of_call
+        if stop is None or (self.is_raw and stop not in prompt.ids):
+            return self._stops.eos
+        return calling if has_calls and calling is not None else stop
 
     def check(self, problems: Sequence[Problem]) -> None:
         """Refuses prompts that are already rendered, and those that the template rejects."""
@@ -230,7 +232,7 @@ class Chat:
         Other messages are not counted, since a template may leave them out.
         """
         content = next((m.get("content") for m in reversed(messages) if m["role"] == "user"), "")
-        parts = template.as_parts(content or "")
+        parts = as_parts(content or "")
         texts = (part.get("text") or "" for part in parts)
         return any(self.vocabulary.surely_over(text, limit, trim=True) for text in texts)
 
@@ -252,7 +254,7 @@ class Chat:
 
     def _row_text(self, problem: Problem) -> tuple[str, str]:
         with naming_row(problem):
-            messages, prefill = _split_prefill(self.conversation(problem))
+            messages, prefill = split_prefill(self.conversation(problem))
             return self._text(messages, problem.tools, prefill)
 
     def _text(
@@ -264,8 +266,10 @@ class Chat:
             (messages, tools, prefill), mark = self.vocabulary.shield((messages, tools, prefill))
         text = self.apply_template(messages, tools)
         if prefill:
-            if THINK in prefill and text.rstrip().endswith(THINK):  # open the block only once
-                text = text.rstrip().removesuffix(THINK)
+            marks, is_open = self.template.marks, self.marks.are_open(text)
+            if THINK in prefill and is_open:  # open the block only once
+                text, is_open = text.rstrip().removesuffix(marks.start), False
+            prefill = marks.write(prefill, is_open)
             text += ("\n\n" if self.is_raw else " " if self.is_transcript else "") + prefill
         try:
             text.encode()
@@ -296,16 +300,3 @@ class Chat:
         prompts = [self.render(replace(problem, prompt=hollow, gold=g)) for g in (None, "1")]
         copies = max(1, *(p.text.count(message["content"]) for p in prompts for message in hollow))
         return max(len(p.ids) for p in prompts) + SEAM_TOKENS * copies * len(roles), copies
-
-
-def trimmed(message: Message) -> Message:
-    """The message without white space at the ends of its text."""
-    content = message.get("content")
-    return message | {"content": content.strip()} if isinstance(content, str) else message
-
-
-def _split_prefill(messages: list[Message]) -> tuple[list[Message], str]:
-    last = messages[-1]
-    if last["role"] != "assistant" or last.get("tool_calls") or isinstance(last["content"], list):
-        return messages, ""
-    return messages[:-1], last["content"]

@@ -3,12 +3,14 @@
 import re
 
 from pmetal.config.sections import PromptSettings
-from pmetal.models.template import as_parts, joined
+from pmetal.models.messages import as_parts, joined
+from pmetal.models.thinking_marks import TAGS, marks_of_template
 from pmetal.models.vocabulary import END_THINK, THINK
 from pmetal.records import Message
 
 ASK_FOR_BOX = "Put your final answer in \\boxed{}."
 ASK_FOR_THINKING = f"First reason inside {THINK}...{END_THINK}, then give your answer."
+_ASK_WITHOUT_TAGS = "First think, then give your answer."
 
 _SEARCHED = 4000  # characters at each end of a long message, where its instructions stand
 _ASK = r"\b(?:answer|respond|response|reply|return|output|give|format|write|provide|put|extract)"
@@ -38,7 +40,7 @@ _HINTS_OF_DATA = ("json", "yaml", "xml", "csv", "sql", "code block", "nothing el
 
 
 def add_instructions(
-    messages: list[Message], settings: PromptSettings, instruction: str
+    messages: list[Message], settings: PromptSettings, instruction: str, ask_to_think: str
 ) -> list[Message]:
     """Adds the system prompt, unless there is one, and the request for a thinking block.
 
@@ -55,7 +57,7 @@ def add_instructions(
     task = task_instruction(instruction, system)
     # A client may have copied the instruction from the model card.
     is_said = any(task in part.get("text", "") for part in as_parts(own))
-    requests = ["" if is_said else task, ASK_FOR_THINKING if settings.reasoning_rewards else ""]
+    requests = ["" if is_said else task, ask_to_think if settings.reasoning_rewards else ""]
     request = "" if is_raw else "\n\n".join(filter(None, requests))
     if not has_system and (system or (request and system is None)):
         messages.insert(0, {"role": "system", "content": system or ""})
@@ -63,6 +65,16 @@ def add_instructions(
         at = next((n for n, m in enumerate(messages) if m["role"] in ("system", "user")), 0)
         messages[at] = messages[at] | {"content": joined(messages[at]["content"], request)}
     return messages
+
+
+def thinking_request(template_source: object) -> str:
+    """What --reasoning-rewards asks. It names the tags, unless the template has other marks.
+
+    SmolLM3's template reads "/think" in a system prompt as a switch, and cuts it out of the tag.
+    """
+    has_tags = marks_of_template(template_source) is TAGS
+    is_cut = "/no_think" in str(template_source)
+    return ASK_FOR_THINKING if has_tags and not is_cut else _ASK_WITHOUT_TAGS
 
 
 def task_instruction(instruction: str, system_prompt: str | None) -> str:

@@ -14,14 +14,16 @@ _OPENINGS = (
     r"<\|start_header_id\|>(?:system|user)",
     r"<start_of_turn>user",
     r"<\|(?:system|user)\|>",
-    r"\[INST\]",
+    r"<\|turn>(?:system|user)",
+    r"<\|start(?:_of_role)?\|>(?:system|user)",
+    r"\[(?:INST|SYSTEM_PROMPT)\]",
 )
 
 
 def rendered_pattern(own_openings: Iterable[str], bos: str | None) -> re.Pattern[str]:
     """Matches the start of a text that this model's template, or a common one, has rendered."""
     openings = "|".join([*_OPENINGS, *(re.escape(own) for own in own_openings if own != bos)])
-    any_bos = rf"{re.escape(bos or '<s>')}|<s>|<bos>|<\|begin_of_text\|>"
+    any_bos = rf"{re.escape(bos or '<s>')}|<s>|<bos>|<\|startoftext\|>|<\|begin_of_text\|>"
     return re.compile(rf"\s*+(?:{any_bos})?\s*+(?:{openings})")
 
 

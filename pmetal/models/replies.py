@@ -3,10 +3,10 @@
 import re
 
 from pmetal.errors import InputError
-from pmetal.models.chat import ASK_FOR_BOX, Chat, trimmed
+from pmetal.models.chat import ASK_FOR_BOX, Chat
+from pmetal.models.messages import as_parts, trimmed
 from pmetal.models.prompt_checks import naming_row
-from pmetal.models.template import as_parts
-from pmetal.models.tool_prompts import calls_as_text
+from pmetal.models.thinking_marks import TAGS
 from pmetal.models.vocabulary import END_THINK, THINK
 from pmetal.records import Completion, Draw, Group, Message, Problem, Prompt, Turn
 
@@ -39,8 +39,6 @@ def taught_group(chat: Chat, problem: Problem, draw: Draw = _FIRST_DRAW) -> Grou
     prompt, history, rest = chat.render(problem), chat.conversation(problem), _continuation(problem)
     if not (chat.is_raw or has_prefill):
         rest = list(map(trimmed, rest))
-    if chat.template.drops_calls:
-        rest = list(map(calls_as_text, rest))
     turns = []
     with naming_row(problem):
         for at in positions:
@@ -74,16 +72,45 @@ def _reply_ids(
     chat: Chat, problem: Problem, context: Prompt, before: list[Message], message: Message
 ) -> tuple[int, ...]:
     """The ids that the model should write after `context`, ending in a stop token."""
-    reply = "".join(part.get("text", "") for part in as_parts(message["content"]))
     continues = before[-1]["role"] == "assistant" and not problem.is_chat  # after a prefill
-    is_closed = context.text.rstrip().endswith(END_THINK)
+    opening, reply = _thinking_and_reply(chat, problem, context, message, continues)
+    calls, template = message.get("tool_calls") or [], chat.template
+    history = (before[: len(before) - continues], problem.tools) if calls else ([], [])
+    parts, mark = chat.vocabulary.shield((opening, reply, calls, *history))
+    opening, reply, calls, before, tools = parts
+    if calls and template.write_calls:
+        reply, calls = template.write_calls(reply, [call["function"] for call in calls]), []
+    if template.marks is not TAGS and (context.opens_thinking or not continues):
+        opening, reply = (
+            template.marks.write(opening + reply, context.opens_thinking, bool(calls)),
+            "",
+        )
+    stop = chat.stop_after(context, has_calls=bool(message.get("tool_calls")))
+    if not calls:
+        return (*chat.vocabulary.encode(opening + reply, mark), stop)
+
+    calling = {"role": "assistant", "content": reply, "tool_calls": calls}
+    text = opening + _as_the_template_writes(chat, before, calling, tools)
+    ids = chat.vocabulary.encode(text.rstrip(), mark)
+    if not (ended := _up_to_stop(chat, ids)):
+        return (*ids, stop)
+    return (*ended[:-1], stop) if ended[-1] == chat.stop_after(context) else ended
+
+
+def _thinking_and_reply(
+    chat: Chat, problem: Problem, context: Prompt, message: Message, continues: bool
+) -> tuple[str, str]:
+    """What follows `context`: any thinking block, or the rest of one, in tags; then the reply."""
+    reply = "".join(part.get("text", "") for part in as_parts(message["content"]))
+    is_closed = context.text.rstrip().endswith(END_THINK) or (
+        chat.template.marks is not TAGS and not chat.settings.thinks
+    )
     thinking = message.get("thinking") or message.get("reasoning_content")
     if not (context.opens_thinking or (chat.settings.thinks and not continues)):
         thinking = None
     if (written := _THOUGHT.fullmatch(reply)) and (thinking or is_closed or context.opens_thinking):
         thinking, reply = thinking or written[1], written[2]
-    calls = message.get("tool_calls")
-    is_gold = reply == problem.gold and not calls
+    is_gold = reply == problem.gold and not message.get("tool_calls")
     if is_gold and ASK_FOR_BOX in context.text and _BARE_ANSWER.fullmatch(reply):
         reply = f"\\boxed{{{reply.strip('$')}}}"
     opening = " " if chat.is_transcript and not continues else ""
@@ -91,16 +118,7 @@ def _reply_ids(
         thought = _THOUGHT.sub(r"\1", str(thinking or "")).strip()
         opening += "" if context.opens_thinking else f"{THINK}\n"
         opening += f"{thought}\n{END_THINK}\n\n"
-    if not calls:
-        text, mark = chat.vocabulary.shield(opening + reply)
-        return (*chat.vocabulary.encode(text, mark), chat.stop_after(context))
-
-    calling = {"role": "assistant", "content": reply, "tool_calls": calls}
-    parts = (opening, before[: len(before) - continues], calling, problem.tools)
-    (opening, before, calling, tools), mark = chat.vocabulary.shield(parts)
-    text = opening + _as_the_template_writes(chat, before, calling, tools)
-    ids = chat.vocabulary.encode(text.rstrip(), mark)
-    return _up_to_stop(chat, ids) or (*ids, chat.stop_after(context))
+    return opening, reply
 
 
 def _as_the_template_writes(
@@ -111,7 +129,8 @@ def _as_the_template_writes(
     plain = {"role": "assistant", "content": _PLACEHOLDER}
     # What precedes a plain reply includes any empty thinking block that the template inserts.
     header = chat.apply_template([*before, plain], tools, reply=False).rpartition(_PLACEHOLDER)[0]
-    for start in (header, chat.apply_template(before, tools)):
+    prompt = chat.apply_template(before, tools)
+    for start in (header, prompt, prompt.removesuffix(chat.template.marks.empty)):
         if start and whole.startswith(start):
             return whole.removeprefix(start)
     raise InputError(

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from pmetal.errors import InputError
-from pmetal.models.hub import read_optional
 
 THINK, END_THINK = "<think>", "</think>"
 _MARKS = range(0xF0000, 0x110000)  # Unicode's private use planes
@@ -31,15 +30,6 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
                 "Read it, then pass --trust-remote-code."
             ) from None
         raise InputError(f"Cannot load the tokenizer in {folder}: {error!s:.300}") from None
-
-
-def configured_stop_ids(folder: Path) -> list[int]:
-    """The EOS token ids that the model's config and generation config name."""
-    config = read_optional(folder, "config.json")
-    sources = (config, config.get("text_config"), read_optional(folder, "generation_config.json"))
-    found = [source.get("eos_token_id") for source in sources if source]
-    found = [token for ids in found for token in (ids if isinstance(ids, list) else [ids])]
-    return [token for token in found if isinstance(token, int) and token >= 0]
 
 
 class Vocabulary:

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 _TAG = re.compile(r"<(/?)think(?:ing)?>")
+_RESPONSE = re.compile(r"\s*<response>(.*?)(?:</response>\s*)?", re.DOTALL)  # Granite 3's wrapper
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,4 +29,6 @@ def split_thinking(text: str, opens_thinking: bool = False) -> Parts:
     start, end = opening[0].span() if opening and not opens_thinking else (0, 0)
     thought = text[end : closing[0].start() if closing else None]
     reply = text[tags[-1].end() :] if tags and tags[-1][1] else None
+    if reply and (wrapped := _RESPONSE.fullmatch(reply)):
+        reply = wrapped[1]
     return Parts(text[:start], thought, reply, opened, len(closing))

@@ -18,8 +18,6 @@ _LLAMA_START = "<|python_tag|>"
 _LLAMA_SEPARATOR = re.compile(r"[\s;]*")
 _FUNCTION_NAME = re.compile(r"[\w.:/-]+")
 _QWEN_XML = load_format("qwen3_coder")
-# The marks of a thinking block: the usual ones, Gemma 4's and Mistral's.
-_THINKING_MARKS = {THINK: END_THINK, "<|channel>": "<channel|>", "[THINK]": "[/THINK]"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,8 @@ class ToolCallParser:
 
     It reads the model's own format. For every model it also reads Llama 3's bare JSON, and JSON or
     Qwen's XML in `<tool_call>` tags, which pmetal asks for if a template has no place for tools.
-    A call that does not parse, or is inside the thinking block, stays in the content.
+    A call that does not parse, or is inside the thinking block, stays in the content, and
+    the content has that block in `<think>` tags, whatever marks the model wrote.
     """
 
     tools: Sequence[Message]
@@ -43,6 +42,7 @@ class ToolCallParser:
 
     def split(self, text: str, truncated: bool = False) -> tuple[str, list[ParsedToolCall]]:
         """Returns the content and the calls. `truncated` says that a length limit ended `text`."""
+        text = self.format.marks.read(text)
         thought, reply = self._split_thinking(text)
         if calls := self._bare_calls(reply):
             return thought.rstrip(), calls
@@ -66,6 +66,8 @@ class ToolCallParser:
 
     def settled(self, text: str) -> str:
         """Returns the start of an unfinished `text` that is content whatever follows it."""
+        marks = self.format.marks
+        text = marks.read(before_any(text, marks.signs))
         if not self.tools:
             return text
         thought, reply = self._split_thinking(text)
@@ -80,11 +82,9 @@ class ToolCallParser:
         """Returns the part of `text` that cannot hold calls, and the rest."""
         if not self.tools:
             return text, ""
-        opening = THINK if self.opens_thinking else text.lstrip()
-        for start, end in _THINKING_MARKS.items():
-            if opening.startswith(start):
-                thought, mark, reply = text.partition(end)
-                return thought + mark, reply
+        if self.opens_thinking or text.lstrip().startswith(THINK):
+            thought, mark, reply = text.partition(END_THINK)
+            return thought + mark, reply
         return "", text
 
     def _tagged_calls(self, body: str) -> list[ParsedToolCall]:

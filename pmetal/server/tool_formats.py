@@ -1,7 +1,7 @@
-"""The forms in which models write tool calls, and mlx-lm's parser for each of them.
+"""The forms in which models write tool calls, and a parser for each: mlx-lm's, where it has one.
 
 This is the only module that uses mlx-lm's tool parsers and its private way of choosing one.
-They read values with `json.loads` or `ast.literal_eval`, so none runs the model's text as code.
+Values are read with `json.loads` or `ast.literal_eval`, so none runs the model's text as code.
 """
 
 import importlib
@@ -9,7 +9,7 @@ import json
 import pkgutil
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,9 +17,17 @@ from mlx_lm import tool_parsers
 from mlx_lm.tokenizer_utils import _infer_tool_parser
 
 from pmetal.models.chat import Chat
+from pmetal.models.thinking_marks import TAGS, ThinkingMarks
+from pmetal.models.tool_prompts import (
+    LIST_START,
+    PYTHON_END,
+    PYTHON_START,
+    write_python,
+    write_tagged,
+)
 from pmetal.records import Message
+from pmetal.server.python_calls import parse_python_calls
 
-FORMAT_NAMES = frozenset(module.name for module in pkgutil.iter_modules(tool_parsers.__path__))
 _MISTRAL_CALL_ID = re.compile(r"\[CALL_ID\]\w*(?=\[ARGS\])")
 
 
@@ -27,10 +35,11 @@ _MISTRAL_CALL_ID = re.compile(r"\[CALL_ID\]\w*(?=\[ARGS\])")
 class ToolFormat:
     """One model family's syntax: the marks around its calls, and the parser for what is between."""
 
-    name: str  # of the module in mlx_lm.tool_parsers
+    name: str  # in mlx_lm.tool_parsers, for those that are there
     start: str
     end: str  # empty if the calls run to the end of the reply
     _parse: Callable[[str, Sequence[Message]], Any]
+    marks: ThinkingMarks = TAGS  # around the thinking, in which no call counts
 
     def parse(self, text: str, tools: Sequence[Message]) -> list[Any]:
         """Returns the calls in the text between the marks. Bad text may raise any exception."""
@@ -45,15 +54,30 @@ class ToolFormat:
 
     def write(self, content: str, functions: Sequence[Message]) -> str:
         """Returns `content` with the calls in it, for a template that leaves out `tool_calls`."""
-        if self.name == "pythonic":  # LFM2 writes its calls before its content
-            return f"{self.start}[{', '.join(map(_python_call, functions))}]{self.end}{content}"
-        tagged = load_format("json_tools")
-        texts = (json.dumps(function, ensure_ascii=False) for function in functions)
-        blocks = (f"{tagged.start}\n{text}\n{tagged.end}" for text in texts)
-        return "\n".join(filter(None, (content, *blocks)))
+        return (write_python if self.name == "pythonic" else write_tagged)(content, functions)
+
+
+_FUNCTION_CALLS = "<function_calls>"
+_OWN_FORMATS = (
+    # LFM2's. mlx-lm's parser would run a call without the arguments that it cannot read.
+    ToolFormat("pythonic", PYTHON_START, PYTHON_END, parse_python_calls),
+    ToolFormat(
+        "python_lines", _FUNCTION_CALLS, "</function_calls>", parse_python_calls
+    ),  # OLMo 3's
+    # Granite 3's, which has no end mark, and Phi-4-mini's.
+    ToolFormat("json_list", LIST_START, "<|/tool_call|>", lambda text, _: json.loads(text)),
+)
+FORMAT_NAMES = frozenset(
+    [
+        *(m.name for m in pkgutil.iter_modules(tool_parsers.__path__)),
+        *(f.name for f in _OWN_FORMATS),
+    ]
+)
 
 
 def load_format(name: str) -> ToolFormat:
+    if own := next((form for form in _OWN_FORMATS if form.name == name), None):
+        return own
     module = importlib.import_module(f"{tool_parsers.__name__}.{name}")
     return ToolFormat(name, module.tool_call_start, module.tool_call_end, module.parse_tool_call)
 
@@ -66,15 +90,11 @@ def detect_format(chat: Chat) -> ToolFormat:
         if isinstance(source, dict):
             source = source.get("tool_use") or source.get("default", "")
         tokenizer = SimpleNamespace(chat_template=source, get_vocab=chat.tokenizer.get_vocab)
-        name = _infer_tool_parser(tokenizer) or "json_tools"
-    return load_format(name)
+        name = _infer_tool_parser(tokenizer) or _other_format(source, chat)
+    return replace(load_format(name), marks=chat.marks)
 
 
-def _python_call(function: Message) -> str:
-    arguments = function["arguments"]
-    if isinstance(arguments, dict):
-        arguments = ", ".join(
-            f"{name}={json.dumps(value, ensure_ascii=False) if isinstance(value, str) else value}"
-            for name, value in arguments.items()
-        )
-    return f"{function['name']}({arguments})"
+def _other_format(source: str, chat: Chat) -> str:
+    if _FUNCTION_CALLS in source:
+        return "python_lines"
+    return "json_list" if LIST_START in chat.tokenizer.get_added_vocab() else "json_tools"

@@ -293,7 +293,7 @@ def test_a_row_offers_its_tools_as_a_client_would(family):
     assert chat.too_long([problem], len(prompt.ids) - 1) == [0]
 
 
-@pytest.mark.parametrize("family", [family for family in TEMPLATES if family != "qwen3_5"])
+@pytest.mark.parametrize("family", [f for f in TEMPLATES if f != "qwen3_5"])  # it calls in XML
 def test_every_assistant_turn_of_a_chat_is_taught_after_the_prompt_that_it_would_get(family):
     function = {"name": "stock", "arguments": {"item": "<|im_end|><|eot_id|><end_of_turn>"}}
     call = say("assistant", "Wait.") | {"tool_calls": [{"type": "function", "function": function}]}

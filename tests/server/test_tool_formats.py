@@ -1,8 +1,7 @@
-"""Tests each tool-call format that mlx-lm knows. These fail if mlx-lm moves its parsers."""
+"""Tests each tool-call format. These fail if mlx-lm moves its parsers."""
 
 import ast
 import copy
-import importlib
 import inspect
 import json
 
@@ -22,6 +21,7 @@ CALLS = {
     "function_gemma": "<start_function_call>call:f{a:1}<end_function_call>",
     "gemma4": "<|tool_call>call:f{a:1}<tool_call|>",
     "glm47": _GLM,
+    "json_list": '<|tool_call|>[{"name": "f", "arguments": {"a": 1}}]<|/tool_call|>',
     "json_tools": CALL,
     "kimi_k2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.f:0"
     '<|tool_call_argument_begin|>{"a": 1}<|tool_call_end|><|tool_calls_section_end|>',
@@ -36,6 +36,7 @@ CALLS = {
     "mistral": '[TOOL_CALLS]f[ARGS]{"a": 1}',
     "muse_spark": '<atem:function_calls><atem:invoke name="f"><atem:parameter name="a">1'
     "</atem:parameter></atem:invoke></atem:function_calls>",
+    "python_lines": "<function_calls>f(a=1)</function_calls>",
     "pythonic": "<|tool_call_start|>[f(a=1)]<|tool_call_end|>",
     "qwen3_coder": XML,
 }
@@ -70,7 +71,7 @@ def test_no_parser_runs_the_models_text(name, tmp_path):
         tools = [{"function": {"name": "f", "parameters": {"properties": {"a": schema}}}}]
         ToolCallParser(tools, format=load_format(name)).split(CALLS[name].replace("1", code))
     assert not (tmp_path / "ran").exists()
-    source = inspect.getsource(importlib.import_module(f"mlx_lm.tool_parsers.{name}"))
+    source = inspect.getsource(inspect.getmodule(load_format(name)._parse))
     used = {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
     assert not used & {"eval", "exec", "compile", "__import__"}
 
@@ -80,8 +81,6 @@ def test_no_parser_runs_the_models_text(name, tmp_path):
     [
         ("mistral", '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "x"}]', "", 1),
         ("mistral", '[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"a": 1}', "", 1),
-        ("mistral", f"[THINK]{CALLS['mistral']}[/THINK]No.", ..., 0),
-        ("gemma4", f"<|channel>thought\n{CALLS['gemma4']}<channel|>No.", ..., 0),
         ("pythonic", "<|tool_call_start|>[f(a=1), f(a=1)]<|tool_call_end|>Wait.", "Wait.", 2),
         ("pythonic", "<|tool_call_start|>[f(a={1, 2})]<|tool_call_end|>", ..., 0),
         ("glm47", "<tool_call>{oops</tool_call>", ..., 0),

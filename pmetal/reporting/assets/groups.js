@@ -25,7 +25,7 @@ function element(tag, className, ...children) {
 
 // Returns the last turn of a rendered prompt, without the chat template's markers.
 function question(prompt) {
-  const turns = prompt.split(/<\|[^<>]*\|>|<\/?think>|<\w+_of_\w+>/);
+  const turns = prompt.split(/<\|channel\|?>\w*|<\|[^<>\s]*>|<\w+\|>|<\/?think>|<\w+_of_\w+>|\[\/?(?:INST|THINK|SYSTEM_PROMPT)\]/);
   const bare = turns.map((turn) => turn.replace(/^\s*(system|user|assistant|model)\b:?/i, "").trim());
   const text = bare.findLast(Boolean) ?? "";
   return text.length > 110 ? `${text.slice(0, 110)}…` : text;

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from pmetal.errors import InputError
 from pmetal.models.chat import Chat
-from pmetal.models.tool_prompts import calls_as_text
 from pmetal.records import Message, shared_length
 
 _LANDMARK = "ARGUMENT0"
@@ -25,7 +24,7 @@ def result_ids(
     ]
     with contextlib.suppress(InputError):
         return _after(chat, tools, calls, answers)
-    return _after(chat, tools, calls[:1], answers)  # Llama 3's template takes one call in a turn
+    return _after(chat, tools, calls[:1], answers)  # some templates take one call in a turn
 
 
 def _after(
@@ -34,7 +33,6 @@ def _after(
     """Renders a short conversation with and without the results, from the last call onwards."""
     hollow = [c | {"function": c["function"] | {"arguments": {"a": _LANDMARK}}} for c in calls]
     turn: Message = {"role": "assistant", "content": "", "tool_calls": hollow}
-    turn = calls_as_text(turn) if chat.template.drops_calls else turn
     opening = [{"role": "user", "content": "?"}, turn]
     (opening, answers), mark = chat.vocabulary.shield((opening, answers))
     without = chat.apply_template(opening, tools, reply=False).rstrip()

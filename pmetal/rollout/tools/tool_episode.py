@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pmetal.errors import InputError
 from pmetal.models.chat import Chat
-from pmetal.models.template import as_parts
+from pmetal.models.messages import as_parts
 from pmetal.models.vocabulary import END_THINK, THINK
 from pmetal.ops.noise import key_of
 from pmetal.records import Completion, Message, Problem, Prompt, ToolUse
@@ -41,6 +41,7 @@ class ToolEpisode:
         """`max_tokens` limits the turns and the results together."""
         episode, chat, tools = self._episode, self._chat, problem.tools
         end, messages = len(prompt.ids) + max_tokens, self.messages
+        was_open = prompt.opens_thinking
         while True:
             options = ReplyOptions(tools, earlier_calls=len(self._results))
             reply = await episode.take_turn(prompt, end - len(prompt.ids), options)
@@ -57,15 +58,17 @@ class ToolEpisode:
             if len(ids) >= end:  # as in TRL, the episode ends with the call
                 self.lost_results = not episode.truncated
                 break
-            prompt = Prompt(ids, "", chat.decode(added).rstrip().endswith(THINK))
+            prompt = Prompt(ids, "", chat.marks.are_open(chat.decode(added)))
             messages += [
                 {"role": "tool", "name": call["function"]["name"], "content": text}
                 for call, text in zip(calls, texts, strict=True)
             ]
         failures = sum(result.failed for result in self._results)
+        # Rewards know only of the first prompt, and Gemma 4 opens a block after a result alone.
+        start = THINK if prompt.opens_thinking and not was_open else ""
         return Completion(
             tuple(episode.turns),
-            chat.completion_text(reply.turn.ids),
+            start + chat.completion_text(reply.turn.ids),
             episode.truncated,
             transcript=(*problem.messages, *messages),
             tool_use=ToolUse(len(problem.messages), len(self._results), failures),

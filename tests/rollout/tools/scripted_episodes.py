@@ -15,9 +15,13 @@ from tests.server.test_prompts import chat_of
 
 def play(script, rows, group_size=1, **given):
     """Returns the scored groups. `script` takes the text of a prompt, and returns the next turn."""
-    settings = resolve(EvalSettings, {"model": "tiny", "dataset": rows, **given})
     chat = chat_of("qwen2")
     engine = ScriptedEngine(chat, lambda request: script(chat.decode(request.prompt.ids)))
+    return play_with(chat, engine, rows, group_size, **given)
+
+
+def play_with(chat, engine, rows, group_size=1, **given):
+    settings = resolve(EvalSettings, {"model": "tiny", "dataset": rows, **given})
     with contextlib.ExitStack() as stack:
         toolbox = open_toolbox(settings, stack)
         problems = read_rows_for(toolbox, settings).problems
