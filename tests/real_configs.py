@@ -1,17 +1,15 @@
 """The shapes of real checkpoints, as their config.json files give them, for planning memory.
 
-The Hub was out of reach. The numbers are from copies of these files in public repositories, and
-from the defaults of transformers and mlx-lm. `UNCONFIRMED` names what no copy was found for.
+The numbers are from copies of these files in public repositories, and from the defaults of
+transformers and mlx-lm. Gemma-3-1B, Phi-4-mini, OLMo-3-7B and gpt-oss-20b have their published
+parameter counts exactly. Not confirmed against a copy:
+
+- the RoPE bases and context lengths of Qwen3.5, Gemma 2, Gemma 3 and SmolLM3;
+- Gemma-3-1B's window;
+- Phi-4-mini's `long_factor`, which is approximated here.
 """
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
-UNCONFIRMED = {
-    "Gemma-3-1B": "all of it",
-    "SmolLM3-3B": "rope_theta and max_position_embeddings",
-    "Phi-4-mini": "long_factor, which is approximated; it changes no shape",
-    "OLMo-3-7B": "vocab_size",
-    "gpt-oss-20b": "num_hidden_layers and num_local_experts",
-}
 
 
 def _shape(layers, hidden, mlp, heads, kv_heads, vocabulary, context, tied, **others):
