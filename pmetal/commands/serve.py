@@ -3,15 +3,13 @@
 import contextlib
 from collections.abc import Iterator
 
-from pmetal.commands.engine import build_engine, check_draft_model
-from pmetal.commands.loading import ModelFiles, load_model
-from pmetal.commands.planning import describe_workload, fit_or_refuse
+from pmetal.commands.engine import build_engine
+from pmetal.commands.inference import load_for_inference
+from pmetal.commands.loading import ModelFiles
 from pmetal.config.commands import ServeSettings
 from pmetal.config.sections import SamplingSettings
 from pmetal.engine.async_engine import AsyncEngine
 from pmetal.errors import InputError
-from pmetal.memory.costs import BatchShape
-from pmetal.models.adapter_import import read_adapter
 from pmetal.server.addresses import http_url, is_loopback, read_key
 from pmetal.server.http_thread import HTTPThread, bind
 from pmetal.server.routes import KEY_VARIABLE, Routes, ServerOptions
@@ -23,12 +21,7 @@ def serving(settings: ServeSettings) -> Iterator[tuple[str, AsyncEngine]]:
     options = server_options(settings)
     with bind(settings.host, settings.port, "--host or --port") as listener, HTTPThread() as http:
         model = ModelFiles.find(settings)
-        check_draft_model(model.chat, settings)
-        adapter = read_adapter(settings.adapter) if settings.adapter else None
-        lengths = model.chat.settings.max_seq_len, settings.max_completion_length
-        batch = BatchShape(*lengths, group_size=1, groups=settings.max_requests)
-        plan = fit_or_refuse(describe_workload(model.folder, settings, batch, adapter), settings)
-        policy = load_model(model, plan, adapter)
+        policy, plan = load_for_inference(model, settings, settings.max_requests)
         engine = AsyncEngine(
             build_engine(policy, model.chat, settings, plan.rollout, model.context_length)
         )
@@ -44,4 +37,6 @@ def server_options(settings: ServeSettings) -> ServerOptions:
             f"Set {KEY_VARIABLE}, or give --api-key."
         )
     sampling = settings.section(SamplingSettings)
-    return ServerOptions(settings.model, key, settings.max_requests, sampling, settings.seed)
+    return ServerOptions(
+        settings.model, key, settings.max_requests, sampling, settings.seed, settings.vlm
+    )

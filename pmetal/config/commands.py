@@ -54,6 +54,19 @@ class InputSettings(
     """The settings of every command that shows a dataset's rows to a model."""
 
 
+def _check_tools_can_run(settings: ToolSettings) -> None:
+    own = dict(settings)
+    conflicts = {
+        "--task-url, whose app offers its own tools": own.get("task_url"),
+        "--vlm, since an episode's later turns are not shown its images": own["vlm"],
+        "--chat-template none, which has no turns": own["chat_template"] == "none",
+        "--partial-rollouts, which cannot pause an episode": own.get("partial_rollouts"),
+    }
+    if settings.has_tools and (conflict := next(filter(conflicts.get, conflicts), None)):
+        given = "--tools" if settings.offered else "--environment"
+        raise ValueError(f"{given} cannot be used with {conflict}. Drop one of them.")
+
+
 class RolloutSettings(ToolCallSettings, TaskSettings):
     """The settings of the commands that can run episodes."""
 
@@ -67,16 +80,7 @@ class RolloutSettings(ToolCallSettings, TaskSettings):
 
     @model_validator(mode="after")
     def _can_call_tools(self) -> Self:
-        own = dict(self)
-        conflicts = {
-            "--task-url, whose app offers its own tools": self.task_url,
-            "--vlm, since a turn's KV is found by its tokens, and not its images": own["vlm"],
-            "--chat-template none, which has no turns": own["chat_template"] == "none",
-            "--partial-rollouts, which cannot pause an episode": own.get("partial_rollouts"),
-        }
-        if self.has_tools and (conflict := next(filter(conflicts.get, conflicts), None)):
-            given = "--tools" if self.offered else "--environment"
-            raise ValueError(f"{given} cannot be used with {conflict}. Drop one of them.")
+        _check_tools_can_run(self)
         if self.environment == {}:
             raise ValueError("environment_factory is an empty dict. Give it an environment.")
         return self
@@ -261,14 +265,68 @@ class EvalSettings(
         return self
 
 
-class ServeSettings(
+class InferenceSettings(
     ModelCommandSettings,
     AdapterSettings,
     QuantiseSettings,
     PromptSettings,
+    VisionSettings,
     SamplingSettings,
     EngineSettings,
 ):
+    """The settings of the commands that answer a user's own messages."""
+
+    system_prompt: str | None = setting(
+        None, 'The system prompt; "" for none at all. Default: as the model was trained.'
+    )
+    vlm: bool = setting(False, "Load a vision-language model, so that messages may have images.")
+    reasoning_rewards: bool = setting(False, "Ask for a thinking block and then an answer.")
+
+
+class ChatSettings(InferenceSettings, ToolSettings):
+    """Chat"""
+
+    command = "chat"
+
+    prompt: str | None = setting(
+        None, "Print the reply to this message, and exit.", also=("-p",), metavar="TEXT"
+    )
+    compare: bool = setting(
+        False, "Show the base model's reply beside the adapter's, from the same random numbers."
+    )
+    image: list[Path] = setting(
+        [], "Show this image with the first message. Repeatable. Implies --vlm.", metavar="FILE"
+    )
+    max_seq_len: int = setting(
+        8192, "The most tokens in a conversation.", also=("--max-prompt-length",), ge=1
+    )
+    max_completion_length: int = setting(
+        4096, "The most tokens in a reply, with its tools' results.", ge=1
+    )
+    max_turns: int | None = setting(
+        None, "With tools, the most turns in a reply. Default: no limit.", ge=1
+    )
+    tool_timeout: float = ToolCallSettings.model_fields["tool_timeout"]  # type: ignore[assignment]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sees_images(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return values | {"vlm": True} if values.get("image") else values
+
+    @model_validator(mode="after")
+    def _agrees(self) -> Self:
+        if self.compare and not self.adapter:
+            raise ValueError(
+                f"--compare switches an adapter off, and {self.model} is a whole model. Give a "
+                "run that has an adapter, or drop --compare."
+            )
+        if self.compare and self.draft_model:
+            raise ValueError("--compare would load --draft-model twice. Use --speculative alone.")
+        _check_tools_can_run(self)
+        return self
+
+
+class ServeSettings(InferenceSettings):
     """Server"""
 
     command = "serve"
@@ -290,7 +348,6 @@ class ServeSettings(
     max_completion_length: int = setting(
         4096, "The default and the upper limit for a request's max_tokens.", ge=1
     )
-    reasoning_rewards: bool = setting(False, "Ask for a thinking block and then an answer.")
 
 
 class ScoreSettings(DataSettings, RewardSettings):

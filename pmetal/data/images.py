@@ -19,6 +19,7 @@ _MAX_WEBP_PIXELS = 20_000_000  # its decoder holds four copies of the image
 _MAX_COPIED_PIXELS = MAX_PIXELS  # in all the copies that converting one image makes
 _LARGE_PIXELS = 4_000_000  # a larger image is never decoded beside another
 _STRIP_PIXELS = 500_000
+_MAX_SIDE = 65_535  # as for a JPEG. A resampling filter takes memory in proportion to a side
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # some others start a program to decode
 _SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 _REVERSED = (3, 4, 7, 8)  # those whose top edge is stored last
@@ -65,6 +66,13 @@ def read_resized(source: ImageSource, size: Size, resample: Image.Resampling) ->
             strip = _as_rgb(ImageOps.exif_transpose(strip)).resize((size[0], end - start), resample)
             narrowed.paste(strip, (0, height - end if orientation in _REVERSED else start))
         return narrowed.resize(size, resample)
+
+
+def check_image(source: ImageSource) -> None:
+    """Raises InputError unless the image can be decoded, turned, converted and resized."""
+    if max(read_size(source)) > _MAX_SIDE:
+        raise InputError(f"An image has a side of over {_MAX_SIDE} pixels. Scale it down.")
+    read_resized(source, (1, 1), Image.Resampling.NEAREST)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -71,7 +71,7 @@ class MessageCompleter:
         if emit and content[sent:]:
             await emit(content[sent:])
         key = key_of(request.key, request.prompt.ids, ids)
-        numbered = enumerate(calls, options.earlier_calls)
+        numbered = enumerate(calls if options.parallel_calls else calls[:1], options.earlier_calls)
         return Reply(
             Turn(request.prompt.ids, ids, logprobs),
             content,

@@ -21,9 +21,11 @@ _UPLOAD_S = 60
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-def application(max_prompt_tokens: int, *guards: Middleware) -> web.Application:
+def application(
+    max_prompt_tokens: int, *guards: Middleware, image_bytes: int = 0
+) -> web.Application:
     """Creates an app with no routes, which limits a body's size and gives OpenAI-style errors."""
-    max_bytes = 2**20 + 64 * max_prompt_tokens
+    max_bytes = 2**20 + 64 * max_prompt_tokens + image_bytes
     return web.Application(client_max_size=max_bytes, middlewares=[_as_errors, *guards])
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pmetal.errors import InputError
 from pmetal.models.chat import Chat, PromptTooLong
-from pmetal.records import Prompt, Turn
+from pmetal.records import Message, Prompt, Turn
 from pmetal.server.conversation import ConversationAdapter
 from pmetal.server.schema import APIError, ChatRequest
 
@@ -22,19 +22,25 @@ class PromptRenderer:
 
     def render(self, body: ChatRequest, earlier: Sequence[Turn] = ()) -> Prompt:
         """Returns the prompt. `earlier` holds the turns already sampled in this conversation."""
+        return self.render_messages(body.conversation, body.offered_tools, earlier)
+
+    def render_messages(
+        self, messages: list[Message], tools: Sequence[Message], earlier: Sequence[Turn] = ()
+    ) -> Prompt:
+        """As `render`, for messages that are already in the form that templates take."""
         # Each takes a token or more, and some templates take time quadratic in their number.
-        tools = body.offered_tools
-        parts = len(tools) + sum(len(m.tool_calls or ()) or 1 for m in body.messages)
+        parts = len(tools) + sum(len(m.get("tool_calls", ())) or 1 for m in messages)
         if parts > self._settings.max_seq_len:
             raise self._too_long(f"{parts} messages, tools and tool calls")
         try:
-            messages = self._chat.instruct(self._adapter.adapt(body.conversation))
-            prompt = self._chat.render_messages(messages, tools)
+            messages = self._chat.instruct(self._adapter.adapt(messages))
+            prompt = self._chat.render_messages(messages, list(tools))
         except PromptTooLong as error:
             raise APIError(400, str(error), "context_length_exceeded", "messages") from None
         except InputError as error:
             raise APIError(400, str(error), "invalid_value", "messages") from None
-        prompt = replace(prompt, ids=self._splice(prompt.ids, earlier))
+        if not prompt.images:  # a placeholder that the model sampled would pass for an image's
+            prompt = replace(prompt, ids=self._splice(prompt.ids, earlier))
         if len(prompt.ids) > self._settings.max_seq_len:
             raise self._too_long(f"{len(prompt.ids)} tokens")
         return prompt

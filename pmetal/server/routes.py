@@ -13,11 +13,14 @@ from aiohttp.typedefs import Handler
 from pmetal.config.sections import SamplingSettings
 from pmetal.engine.async_engine import AsyncEngine
 from pmetal.engine.sequence import Request, SamplingParams
+from pmetal.errors import InputError
 from pmetal.models.chat import Chat
 from pmetal.ops.noise import key_of
+from pmetal.records import Prompt
 from pmetal.server import endpoint
 from pmetal.server.addresses import is_loopback
 from pmetal.server.completer import Emit, MessageCompleter, Reply
+from pmetal.server.images import IMAGE_BODY_BYTES, check_images
 from pmetal.server.prompts import PromptRenderer
 from pmetal.server.schema import APIError, ChatRequest
 
@@ -33,6 +36,7 @@ class ServerOptions:
     max_requests: int
     sampling: SamplingSettings  # the defaults for requests
     seed: int
+    takes_images: bool
 
 
 class Routes:
@@ -40,12 +44,19 @@ class Routes:
 
     def __init__(self, options: ServerOptions, chat: Chat, async_engine: AsyncEngine) -> None:
         self._options, self._key = options, options.key
-        self._renderer, self._completer = PromptRenderer(chat), MessageCompleter(chat, async_engine)
+        self._completer = MessageCompleter(chat, async_engine)
+        # By a request's `enable_thinking`.
+        self._renderers: dict[bool | None, PromptRenderer] = {None: PromptRenderer(chat)}
+        self._renderers |= {on: PromptRenderer(chat.with_thinking(on)) for on in (False, True)}
         self._numbers, self._open = itertools.count(), 0
         created = int(time.time())
         self._card = {"id": options.model, "object": "model", "created": created}
         self._card["owned_by"] = "pmetal"
-        self.app = endpoint.application(chat.settings.max_seq_len, self._authorise)
+        self.app = endpoint.application(
+            chat.settings.max_seq_len,
+            self._authorise,
+            image_bytes=IMAGE_BODY_BYTES * options.takes_images,
+        )
         self.app.router.add_post("/v1/chat/completions", self._complete)
         self.app.router.add_get("/v1/models", self._list_models)
         self.app.router.add_get("/v1/models/{name:.+}", self._describe_model)
@@ -90,15 +101,24 @@ class Routes:
             settings.temperature if body.temperature is None else body.temperature,
             settings.top_k if body.top_k is None else max(0, body.top_k),
             settings.top_p if body.top_p is None else body.top_p,
+            body.min_p or 0.0,
         )
         if min(sampling.temperature, sampling.top_p) < 1e-5:  # dividing by it could overflow
             sampling = SamplingParams(temperature=0)
         limit = settings.max_completion_length
         length = min(limit, body.max_completion_tokens or body.max_tokens or limit)
         seed = (self._options.seed, next(self._numbers)) if body.seed is None else body.seed
-        prompt = await asyncio.to_thread(self._renderer.render, body)
+        prompt = await asyncio.to_thread(self._render, body)
         request = Request(prompt, key_of(seed), length, sampling, cache_prefix=True)
         return await self._completer.complete(request, body.reply_options, emit)
+
+    def _render(self, body: ChatRequest) -> Prompt:
+        if body.images and self._options.takes_images:
+            try:
+                check_images(body.images)
+            except InputError as error:
+                raise APIError(400, str(error), "invalid_value", "messages") from None
+        return self._renderers[body.thinks].render(body)
 
 
 def _refuse_unsupported(body: ChatRequest) -> None:

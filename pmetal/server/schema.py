@@ -1,14 +1,28 @@
 """Validates the body of a chat-completion request, and defines the error for a bad one."""
 
 import contextlib
+import functools
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+)
 
 from pmetal.records import Message
+from pmetal.server.images import MAX_IMAGES, image_part
+
+logger = logging.getLogger(__name__)
 
 _MAX_STOPS = 16
 _MAX_DEPTH = 100  # templates and encoders recurse on JSON, and Python's stack is limited
@@ -30,6 +44,7 @@ class ReplyOptions:
     tools: Sequence[Message] = ()
     stop: Sequence[str] = ()
     earlier_calls: int = 0  # in the conversation, which numbers the ids of the reply's own
+    parallel_calls: bool = True  # if false, only the reply's first call is returned
 
 
 def check_json(value: Any) -> None:
@@ -48,6 +63,23 @@ def check_json(value: Any) -> None:
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except (TypeError, ValueError):
         raise ValueError("the JSON has NaN, an infinity or half of a surrogate pair") from None
+
+
+def _or_ignored(value: Any, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+    try:
+        return validate(value)
+    except ValidationError as error:
+        _warn_once(info.field_name, error.errors()[0]["msg"])
+        return None
+
+
+@functools.cache
+def _warn_once(field: str, rule: str) -> None:
+    logger.warning("A request's %s was ignored. %s.", field, rule)
+
+
+# For a field that servers disagree on, so that a client written for another is not refused.
+_OR_IGNORED = WrapValidator(_or_ignored)
 
 
 class _Part(BaseModel):
@@ -82,11 +114,19 @@ class _ToolCall(_Part):
         return {"id": self.id or "", "type": "function", "function": function}
 
 
+def _content_part(part: Any) -> Message:
+    if isinstance(part, dict) and isinstance(part.get("text"), str):
+        return {"type": "text", "text": part["text"]}
+    if isinstance(part, dict) and part.get("type") == "image_url":
+        return image_part(part.get("image_url"))
+    raise ValueError("only text and image_url parts are supported")
+
+
 class ChatMessage(_Part):
     """One message of a conversation, in OpenAI's form."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | None = None
+    content: str | list[Message] | None = None  # a list only if it has an image
     tool_calls: Annotated[list[_ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
     name: str | None = None
@@ -94,12 +134,22 @@ class ChatMessage(_Part):
 
     @field_validator("content", mode="before")
     @classmethod
-    def _join_parts(cls, content: Any) -> Any:
+    def _read_parts(cls, content: Any, info: ValidationInfo) -> Any:
         if not isinstance(content, list):
+            if not isinstance(content, str | None):
+                raise ValueError("give a string, or a list of parts")
             return content
-        if not all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-            raise ValueError("only text parts are supported")
-        return "".join(part["text"] for part in content)
+        parts = list(map(_content_part, content))
+        if all("text" in part for part in parts):
+            return "".join(part["text"] for part in parts)
+        if info.data.get("role") != "user":
+            raise ValueError("only a user's message may have an image")
+        return parts
+
+    @property
+    def images(self) -> list[bytes]:
+        parts = self.content if isinstance(self.content, list) else []
+        return [part["image"] for part in parts if "image" in part]
 
     def for_template(self) -> Message:
         role = "system" if self.role == "developer" else self.role
@@ -118,6 +168,10 @@ class _StreamOptions(_Part):
     include_usage: bool | None = None
 
 
+class _TemplateOptions(_Part):
+    enable_thinking: Annotated[bool | None, _OR_IGNORED] = None
+
+
 class ChatRequest(_Part):
     """The body of a chat-completion request. A field that is null counts as not given."""
 
@@ -134,7 +188,17 @@ class ChatRequest(_Part):
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: Annotated[Annotated[float, Field(ge=0, le=1)] | None, _OR_IGNORED] = None
     seed: int | None = None
+    parallel_tool_calls: Annotated[bool | None, _OR_IGNORED] = None
+    chat_template_kwargs: Annotated[_TemplateOptions | None, _OR_IGNORED] = None
+
+    @field_validator("messages")
+    @classmethod
+    def _few_images(cls, messages: list[ChatMessage]) -> Any:
+        if sum(len(message.images) for message in messages) > MAX_IMAGES:
+            raise ValueError(f"at most {MAX_IMAGES} images are allowed")
+        return messages
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -168,6 +232,15 @@ class ChatRequest(_Part):
         return [message.for_template() for message in self.messages]
 
     @property
+    def images(self) -> list[bytes]:
+        return [image for message in self.messages for image in message.images]
+
+    @property
+    def thinks(self) -> bool | None:
+        """The thinking mode that the request asks for, if it asks for one."""
+        return self.chat_template_kwargs.enable_thinking if self.chat_template_kwargs else None
+
+    @property
     def offered_tools(self) -> list[Message]:
         """The tools that the model is shown, after `tool_choice` is applied."""
         if self.tool_choice == "none":
@@ -180,4 +253,5 @@ class ChatRequest(_Part):
     @property
     def reply_options(self) -> ReplyOptions:
         calls = sum(len(message.tool_calls or ()) for message in self.messages)
-        return ReplyOptions(self.offered_tools, self.stop or (), calls)
+        parallel = self.parallel_tool_calls is not False
+        return ReplyOptions(self.offered_tools, self.stop or (), calls, parallel)

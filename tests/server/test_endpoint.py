@@ -147,6 +147,8 @@ def test_a_request_overrides_the_sampling_flags_up_to_the_length_limit(server):
     )
     both_ways(server, "", temperature=1.5, top_p=0.5, extra_body={"top_k": 4})
     assert engine.requests[-1].sampling == SamplingParams(1.5, 4, 0.5)
+    both_ways(server, "", extra_body={"min_p": 0.1})
+    assert engine.requests[-1].sampling == SamplingParams(0.7, min_p=0.1)
     both_ways(server, "", temperature=1e-300)
     assert engine.requests[-1].sampling == SamplingParams(0)
 
@@ -176,6 +178,39 @@ def test_bad_requests_get_errors_in_openais_form(http, body, status, param):
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (status, param)
     assert error["type"] == "invalid_request_error" and error["message"] and error["code"]
+
+
+@pytest.mark.parametrize(("parallel", "calls"), [(False, 1), (True, 2)])
+def test_parallel_calls_can_be_forbidden(server, parallel, calls):
+    choice = both_ways(server, f"{CALL}\n{CALL}", tools=TOOLS, parallel_tool_calls=parallel)
+    assert len(choice.message.tool_calls) == calls and not choice.message.content
+
+
+@pytest.mark.parametrize("flags", [{}, {"reasoning_rewards": True}])
+def test_a_request_sets_its_own_thinking_mode(flags):
+    with scripted_server(lambda _: "ok", "qwen3", **flags) as (client, engine):
+        for options in ({"enable_thinking": True}, {"enable_thinking": False}, {}):
+            body = {"chat_template_kwargs": options}
+            client.chat.completions.create(model="", messages=HELLO, extra_body=body)
+    on, off, usual = (request.prompt.text for request in engine.requests)
+    assert on.endswith("assistant\n") and off.endswith("</think>\n\n")
+    assert usual == (on if flags else off) and "reason" not in off
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"min_p": value} for value in (-1, 5, "much", [], float("nan"))),
+        {"parallel_tool_calls": "auto"},
+        {"chat_template_kwargs": "none"},
+        {"chat_template_kwargs": {"enable_thinking": "low", "messages": []}},
+        {"messages": [{"role": "user", "content": [{"type": "image_url", "text": "Hi"}]}]},
+    ],
+    ids=str,
+)
+def test_odd_values_that_other_servers_take_are_ignored(server, http, fields):
+    response = http.post("chat/completions", content=json.dumps({"messages": HELLO} | fields))
+    assert response.status_code == 200 and server[1].requests[-1].sampling == SamplingParams(0.7)
 
 
 def test_models_and_unknown_paths(server, http):

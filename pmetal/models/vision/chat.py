@@ -35,11 +35,25 @@ class VisionChat(Chat):
         self._template_marks = processor.mark in shown
 
     def render_messages(self, messages: list[Message], tools: list[Any] | None = None) -> Prompt:
-        contents = [message.get("content") for message in messages]
-        parts = [part for content in contents if isinstance(content, list) for part in content]
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-            raise InputError("Only a dataset's rows can carry images. Send text alone.")
-        return super().render_messages(messages, tools)
+        """A client's image is a part `{"type": "image", "image": BYTES}`."""
+        images: list[bytes] = []
+
+        def placed(part: Message) -> Message:
+            if "text" in part:
+                return part
+            if not isinstance(part.get("image"), bytes):
+                raise InputError("A message has a part that is neither text nor an image's bytes.")
+            images.append(part["image"])
+            return _IMAGE
+
+        messages = [
+            m | {"content": list(map(placed, m["content"]))}
+            if isinstance(m.get("content"), list)
+            else m
+            for m in messages
+        ]
+        prompt = super().render_messages(messages, tools)
+        return self.expand(replace(prompt, images=tuple(images))) if images else prompt
 
     def content(self, parts: list[Message]) -> str | list[Message]:
         return parts if _IMAGE in parts else super().content(parts)

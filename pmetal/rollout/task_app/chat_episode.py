@@ -44,6 +44,9 @@ class ChatEpisode(Episode):
             if self.is_over:
                 message = f"The episode has had {len(self.turns)} turns, the limit of --max-turns."
                 raise APIError(400, message, "too_many_turns")
+            if body.images:
+                message = "Only a dataset's rows can carry images in training. Send text alone."
+                raise APIError(400, message, "invalid_value", "messages")
             prompt = await asyncio.to_thread(self._renderer.render, body, self.turns)
             limit = self._settings.max_completion_length
             try:

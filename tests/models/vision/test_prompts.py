@@ -99,6 +99,6 @@ def test_a_turn_before_an_image_is_taught_as_part_of_the_whole_prompt():
     assert second.context[: len(first.context + first.ids)] == first.context + first.ids
 
 
-def test_a_clients_image_is_refused_and_not_dropped():
-    with pytest.raises(InputError, match="Send text alone"):
+def test_a_clients_image_with_no_bytes_is_refused_and_not_dropped():
+    with pytest.raises(InputError, match="an image's bytes"):
         model_files("qwen2_vl").chat.render_messages(mixed_problems()[3].prompt)

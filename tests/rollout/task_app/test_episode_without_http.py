@@ -11,7 +11,7 @@ from pmetal.engine.async_engine import AsyncEngine
 from pmetal.rollout.task_app.chat_episode import ChatEpisode
 from pmetal.server.completer import MessageCompleter
 from pmetal.server.prompts import PromptRenderer
-from pmetal.server.schema import ChatRequest
+from pmetal.server.schema import APIError, ChatRequest
 from tests.server.scripted import ScriptedEngine
 from tests.server.test_prompts import CALL, TOOLS, chat_of
 from tests.server.threads import running
@@ -79,3 +79,11 @@ def test_the_transcript_has_each_message_once_however_much_history_is_sent(kept)
 
     transcript = play(environment, "1", "2", "3").transcript
     assert "".join(message["content"] for message in transcript) == "Sa1b2c3"
+
+
+def test_an_apps_image_is_refused():
+    async def environment(ask):
+        with pytest.raises(APIError, match="Send text alone"):
+            await ask([user([{"type": "image_url", "image_url": "data:image/png;base64,"}])])
+
+    assert not play(environment, "unused").turns
