@@ -18,6 +18,7 @@ COMMANDS = {
     "eval": "Measure a model, or compare adapters with their base.",
     "score": "Run the rewards on saved completions.",
     "report": "Show a run's curves and samples.",
+    "chat": "Talk to a run, or compare it with its base side by side.",
     "export": "Write a run as a PEFT adapter or a fused model.",
     "serve": "Serve a model on an OpenAI-compatible endpoint.",
     "doctor": "Check the device, BLAS and the Metal kernels.",

@@ -2,9 +2,10 @@
 
 import inspect
 import json
+import textwrap
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,9 +13,10 @@ import click
 from click.core import ParameterSource
 from pydantic.fields import FieldInfo
 
-from pmetal.commands.inheriting import inherit
+from pmetal.commands.inheriting import inherit, with_run
 from pmetal.config.resolve import MAY_BE_PATHS, resolve
 from pmetal.config.sections import S, flag
+from pmetal.errors import InputError
 
 _TYPES: dict[Any, click.ParamType] = {
     int: click.INT,
@@ -25,25 +27,41 @@ _TYPES: dict[Any, click.ParamType] = {
 
 
 class SectionedCommand(click.Command):
-    """Lists its options under their sections' titles."""
+    """Lists its options under their sections' titles, after any example and the main flags."""
 
     titles: dict[str, str]
+    example: str = ""
+    main_flags: Sequence[str] = ()  # by their settings' names
 
     def sections(self) -> dict[str, list[click.Parameter]]:
         sections: dict[str, list[click.Parameter]] = {}
-        for parameter in self.params:
+        for parameter in (p for p in self.params if isinstance(p, click.Option)):
             title = self.titles.get(parameter.name or "", "Options")
             sections.setdefault(title, []).append(parameter)
         return sections
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, parameters in self.sections().items():
-            with formatter.section(title):
-                formatter.write_dl([row for p in parameters if (row := p.get_help_record(ctx))])
+        if self.example:
+            with formatter.section("Example"):
+                formatter.write(textwrap.indent(self.example, "  ") + "\n")
+        by_name = {parameter.name: parameter for parameter in self.params}
+        main = [by_name[name] for name in self.main_flags]
+        others = {
+            title: [p for p in own if p not in main] for title, own in self.sections().items()
+        }
+        for title, parameters in ({"Main flags": main} | others).items():
+            if rows := [row for p in parameters if (row := p.get_help_record(ctx))]:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
 
 
-def settings_command(kind: type[S]) -> Callable[[Callable[[S, bool], None]], click.Command]:
-    """Makes a command of `function(settings, as_json)`, with `--config` and `--json` added."""
+def settings_command(
+    kind: type[S], *, takes_run: bool = False, example: str = "", main_flags: Sequence[str] = ()
+) -> Callable[[Callable[[S, bool], None]], click.Command]:
+    """Makes a command of `function(settings, as_json)`, with `--config` and `--json` added.
+
+    With `takes_run`, an argument may take the place of `--adapter` or `--model`.
+    """
 
     def decorate(function: Callable[[S, bool], None]) -> click.Command:
         def run(config: str | None, as_json: bool, **values: Any) -> None:
@@ -51,10 +69,16 @@ def settings_command(kind: type[S]) -> Callable[[Callable[[S, bool], None]], cli
             given = {k: v for k, v in values.items() if source(k) is not ParameterSource.DEFAULT}
             if given.get("log_metrics") == "":
                 given["log_metrics"] = True
+            if "run" in given:
+                given = with_run(given, given.pop("run"))
+            elif takes_run and not (config or given.keys() & {"model", "adapter"}):
+                raise InputError(f"Name a run or a model: pmetal {command.name} output/grpo")
             function(resolve(kind, given, config, inherit), as_json)
 
         command = SectionedCommand(function.__name__, callback=run, help=function.__doc__)
-        command.titles = {}
+        command.titles, command.example, command.main_flags = {}, example, main_flags
+        if takes_run:
+            command.params.append(click.Argument(["run"], required=False, type=click.Path()))
         # A setting that a command declares again stays in the section that first had it.
         homes = {name: s for s in kind.__mro__ for name in inspect.get_annotations(s)}
         for section in kind.__mro__:

@@ -63,6 +63,19 @@ def inherit(kind: type[Section], values: Values) -> tuple[Values, Values]:
     return values, defaults
 
 
+def with_run(values: Values, run: str) -> Values:
+    """Adds a command's RUN to the user's `values`: as --adapter if it holds one, or as --model."""
+    from pmetal.models.adapter import CONFIG_FILE  # which is too slow to import for --help
+
+    folder = Path(os.path.expanduser(run))  # noqa: PTH111  (never raises)
+    record = find_record(folder)
+    has_adapter = os.path.isfile(folder / CONFIG_FILE)  # noqa: PTH113  (never raises)
+    name = "adapter" if (not record.is_whole_model if record else has_adapter) else "model"
+    if name in values:
+        raise InputError(f"{run} and {flag(name)} both name the {name}. Drop one of them.")
+    return values | {name: run}
+
+
 def find_record(folder: Any) -> "TrainingRecord | None":
     """None unless `folder` holds weights that pmetal trained."""
     if not isinstance(folder, str | Path) or not os.path.isdir(folder):  # noqa: PTH112  (never raises)
@@ -85,11 +98,15 @@ def _defaults(kind: type[ModelCommandSettings], record: "TrainingRecord", values
     if not values.keys() & {"thinking", "reasoning_rewards"}:  # each constrains the other
         defaults["thinking"] = record.thinking or None
         defaults["reasoning_rewards"] = record.reasoning_rewards
-    if kind.command != "serve":  # a server's limits are on its clients' requests
+    if kind.command == "chat":  # a person's messages may need more room than the task did
+        usual = kind.model_fields
+        defaults |= {name: max(getattr(record, name), usual[name].default) for name in _LIMITS}
+        _refuse_without_tools(kind, record, values)
+    elif kind.command != "serve":  # a server's limits are on its clients' requests
         defaults |= {name: getattr(record, name) for name in _LIMITS}
         defaults |= _columns(kind, record, values)
     if kind.command == "eval":
-        _refuse_without_tools(record, values)
+        _refuse_without_tools(kind, record, values)
         defaults |= _rewards(record, values)
     defaults |= _reward_options(record, values.get("reward") or defaults.get("reward", []))
     return {
@@ -120,13 +137,16 @@ def _columns(kind: type[ModelCommandSettings], record: "TrainingRecord", values:
     }
 
 
-def _refuse_without_tools(record: "TrainingRecord", values: Values) -> None:
+def _refuse_without_tools(
+    kind: type[ModelCommandSettings], record: "TrainingRecord", values: Values
+) -> None:
     if record.tool_flags and not any(map(values.get, ("tools", "environment", "task_url"))):
-        has_own = values.get("reward") or values.get("reward_model")
+        has_own = values.get("reward") or values.get("reward_model") or kind.command == "chat"
         flags = shlex.join([*record.tool_flags, *(() if has_own else record.task_flags)])
         raise InputError(
-            "The run was trained with tools, which are code, and eval never takes code from a "
-            f"run. To do without them, give --tools none. If you trust them, add: {flags}"
+            f"The run was trained with tools, which are code, and {kind.command} never takes code "
+            f"from a run. To do without them, give --tools none. If you trust them, "
+            f"add: {flags}"
         )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from pmetal.commands.fingerprints import digest
 from pmetal.commands.inputs import completion_room, longest_prompt, preview_rows, read_rows
 from pmetal.commands.loading import ModelFiles
-from pmetal.config.commands import InputSettings
+from pmetal.config.commands import ChatSettings, InputSettings
 from pmetal.config.sections import (
     EpisodeSettings,
     RewardSettings,
@@ -38,7 +38,9 @@ MakeSource = Callable[..., GroupSource]
 _EMPTY_ROWS = 64  # stand in for a dataset, where the environment sets the problems
 
 
-def open_toolbox(settings: InputSettings, stack: contextlib.ExitStack) -> Toolbox | None:
+def open_toolbox(
+    settings: InputSettings | ChatSettings, stack: contextlib.ExitStack
+) -> Toolbox | None:
     if not settings.has_tools:
         return None
     rewards = [spec for spec in settings.section(RewardSettings).reward if callable(spec)]

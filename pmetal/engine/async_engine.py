@@ -55,10 +55,10 @@ class AsyncEngine:
         """Makes an idle call of `work` return. Any thread may call this."""
         self._inbox.put(lambda: None)
 
-    def work(self) -> None:
-        """Takes in new requests and runs one engine step, or waits briefly if there are none."""
+    def work(self, wait: bool = True) -> None:
+        """Takes in new requests and runs one engine step. If idle, it may `wait` briefly."""
         with contextlib.suppress(queue.Empty):
-            self._inbox.get(block=not self.engine.busy, timeout=_IDLE_S)()
+            self._inbox.get(block=wait and not self.engine.busy, timeout=_IDLE_S)()
             while True:
                 self._inbox.get_nowait()()
         if self.engine.busy:
