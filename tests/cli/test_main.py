@@ -30,6 +30,16 @@ def test_each_command_has_help(command):
     assert "--" in invoke(command, "--help").stdout.partition("\n")[2]
 
 
+def test_the_help_of_grpo_leads_with_an_example_and_the_main_flags(monkeypatch):
+    text = invoke("grpo", "--help").stdout
+    example, rest = text.partition("Example:")[2].split("Main flags:")
+    assert rest.split("\n\n")[0].count("\n  -") == 12 and text.count("  --max-steps") == 1
+    seen = []
+    monkeypatch.setattr("pmetal.cli.grpo.run_and_print", lambda settings, _: seen.append(settings))
+    invoke(*example.replace("\\\n", "").strip().splitlines()[0].split()[1:])
+    assert seen[0].eval_fraction
+
+
 def test_a_mistake_prints_its_remedy_and_no_traceback(tmp_path):
     (tmp_path / "run.toml").write_text("learning_rat = 1e-4")
     result = invoke("grpo", "--config", tmp_path / "run.toml", status=2)
