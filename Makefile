@@ -7,7 +7,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4
 # Containers often set this, and then every process compiles transformers and SymPy again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo demo-vlm test test-slow lint docs
+.PHONY: setup demo demo-vlm test test-slow lint docs llama.cpp ollama
 
 setup: $(READY)
 
@@ -31,6 +31,14 @@ lint: $(READY)
 
 docs: $(READY)  # after a change to the settings
 	$(BIN)/python -m docs.generate
+
+# For the slow tests of GGUF exports. Each has its own folder, since each has its own libggml.
+llama.cpp ollama: %: .tools/%/.ready
+
+.tools/%/.ready:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/$*" \
+	    --override-channels --channel conda-forge '$*=*=cpu*'
+	touch $@
 
 # uv downloads a Python if the machine has none that is new enough.
 $(READY): pyproject.toml constraints.txt | $(UV)

@@ -6,11 +6,20 @@ from typing import TYPE_CHECKING
 from pmetal import blas
 from pmetal.errors import InputError, Interrupted, PmetalError, RunError
 
-__all__ = ["InputError", "Interrupted", "PmetalError", "RunError", "evaluate", "grpo", "train"]
+__all__ = [
+    "InputError",
+    "Interrupted",
+    "PmetalError",
+    "RunError",
+    "evaluate",
+    "export_run",
+    "grpo",
+    "train",
+]
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from pmetal.api import evaluate, grpo, train
+    from pmetal.api import evaluate, export_run, grpo, train
 else:  # every command and worker imports this package, so the functions load at first use
 
     def __getattr__(name):

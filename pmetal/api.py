@@ -4,7 +4,8 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator
-from typing import Any, Unpack
+from pathlib import Path
+from typing import Any, Literal, Unpack
 
 from pmetal.commands.inheriting import inherit
 from pmetal.config.commands import EvalSettings, GrpoSettings, TrainSettings
@@ -44,6 +45,31 @@ def evaluate(*, config: StrPath | None = None, **settings: Unpack[EvalKeywords])
         from pmetal.commands.evaluate import run
 
         return run(resolved)
+
+
+def export_run(
+    run: StrPath,
+    *,
+    format: Literal["peft", "mlx", "hf", "gguf", "gguf-lora"],
+    output: StrPath,
+    model: StrPath | None = None,
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+    quantise: Literal[8, 4, "q8_0"] | None = None,
+    trust_remote_code: bool = False,
+) -> dict[str, Any]:
+    """Writes a run for another program. Returns what `pmetal export --json` does."""
+    with _notices_on_stderr():
+        from pmetal.export import export
+
+        return export.export_run(
+            Path(run),
+            format,
+            Path(output),
+            model=None if model is None else os.fspath(model),
+            dtype=dtype,
+            quantise=quantise,
+            trust_remote_code=trust_remote_code,
+        ).summary()
 
 
 @contextlib.contextmanager

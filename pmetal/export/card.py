@@ -2,34 +2,38 @@
 
 import json
 import textwrap
+from pathlib import Path
 
 from huggingface_hub import ModelCardData
 
+from pmetal.export.formats import Target
 from pmetal.export.names import is_on_hub
-from pmetal.models.chat import ASK_FOR_THINKING
-from pmetal.models.instructions import task_instruction
+from pmetal.export.usage import next_commands
+from pmetal.models.instructions import task_instruction, thinking_request
 from pmetal.models.record import TrainingRecord
 
 _LIBRARIES = {"peft": "peft", "mlx": "mlx", "hf": "transformers"}
 
 
-def model_card(
-    format: str, base: str, record: TrainingRecord | None, dtype: str, kept: float | None
-) -> str:
+def model_card(target: Target, base: str, record: TrainingRecord | None, kept: float | None) -> str:
     """`base` and `record` must be free of private paths. `kept` is as `Export.update_kept`."""
     vision, details = bool(record and record.vlm), record.details if record else {}
     header = ModelCardData(
         base_model=base if is_on_hub(base) else None,
-        library_name=_LIBRARIES[format],
+        library_name="gguf" if target.is_gguf else _LIBRARIES[target.format],
         pipeline_tag="image-text-to-text" if vision else "text-generation",
         tags=["pmetal", *map(str, filter(None, [details.get("algorithm")]))],
     )
-    kind = "A LoRA adapter" if format == "peft" else f"A whole model in {dtype}"
+    kind = "A LoRA adapter" if target.is_adapter else f"A whole model in {target.precision}"
     summary = f"{kind}, exported by pmetal. Its base model, whose licence applies, is:"
     sections = [f"---\n{header.to_yaml()}\n---", "# Model card", summary, _block(base)]
-    if format != "peft" and kept is not None:
+    if not target.is_adapter and kept is not None:
         sections.append(f"The adapter is fused in. Rounding kept {kept:.1%} of its update.")
-    sections += ["## Use", f"```python\n{_usage(format, vision)}\n```"]
+    if target.is_gguf:
+        commands = "\n".join(next_commands(target.format, Path("THIS_MODEL"), base).values())
+        sections += ["## Use", f"```sh\n{commands}\n```"]
+    else:
+        sections += ["## Use", f"```python\n{_usage(target.format, vision)}\n```"]
     if record:
         shown = details | record.model_dump(include={"max_completion_length", "reasoning_rewards"})
         lines = (f"{name} = {json.dumps(value)}" for name, value in shown.items())
@@ -57,7 +61,7 @@ def _prompting(record: TrainingRecord) -> list[str]:
         requests = [record.system_prompt]
     else:
         lines = [
-            "It was trained with the chat template in this folder, and with "
+            "It was trained with the chat template of this export, and with "
             f"`enable_thinking={record.thinking}`."
         ]
         task = task_instruction(record.instruction, record.system_prompt)
@@ -65,7 +69,7 @@ def _prompting(record: TrainingRecord) -> list[str]:
         requests = [
             system,
             None if task in system else task,
-            ASK_FOR_THINKING if record.reasoning_rewards else None,
+            thinking_request(record.template) if record.reasoning_rewards else None,
         ]
     if any(requests):
         lines += ["Prompts with no system message of their own were given this instruction:"]

@@ -1,26 +1,35 @@
-"""Exports a run as a PEFT adapter or a fused model. The folder appears complete or not at all."""
+"""Exports a run as an adapter or a fused model. The folder appears complete or not at all."""
 
 import logging
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from pmetal.errors import InputError, RunError
 from pmetal.export.card import model_card
+from pmetal.export.formats import Target, target_of
 from pmetal.export.fused import write_fused
+from pmetal.export.gguf import require_gguf
 from pmetal.export.names import public_name, public_record
 from pmetal.export.peft import write_peft
+from pmetal.export.quantised import write_quantised
+from pmetal.export.usage import next_commands
 from pmetal.models import hub
-from pmetal.models.adapter import CONFIG_FILE
+from pmetal.models.adapter import CONFIG_FILE, Adapter
 from pmetal.models.adapter_import import read_adapter
-from pmetal.models.companions import write_companions
+from pmetal.models.companions import write_companions, write_licences
 from pmetal.models.record import TrainingRecord, check_base, fingerprint, read_record, write_record
 
 logger = logging.getLogger(__name__)
 
 _ENOUGH_KEPT = 0.99
+_SMALL_AND_WHOLE = {
+    "gguf": "use --format gguf-lora over a quantised base",
+    "mlx": "give mlx-lm the run as the adapter of a quantised base",
+    "hf": "use --format peft",
+}
 
 
 @dataclass(frozen=True)
@@ -29,9 +38,15 @@ class Export:
     output: Path
     base_model: str
     dtype: str
+    quantise: str | None
     size_bytes: int
     # 1 - |stored - exact| / |exact - base|, over the adapted weights. None with no adapter.
     update_kept: float | None
+    commands: dict[str, str]  # the shell command that runs the export, for each program
+
+    def summary(self, url: str | None = None) -> dict[str, Any]:
+        """The result as JSON. `url` is where it was uploaded."""
+        return {"ok": True, **asdict(self), "output": str(self.output), "url": url}
 
 
 def export_run(
@@ -40,25 +55,25 @@ def export_run(
     output: Path,
     *,
     model: str | None = None,
-    dtype: str = "float32",
+    dtype: str | None = None,
+    quantise: str | int | None = None,
     trust_remote_code: bool = False,
 ) -> Export:
     """`model` replaces the base model that the run names, and may have other weights."""
+    target = target_of(format, dtype, quantise)
+    if target.is_gguf:
+        require_gguf()
     run, output = run.expanduser(), output.expanduser().resolve()
+    if not run.is_dir():
+        raise InputError(f"{run} is not a folder. Give the output folder of a run.")
     finders = output / ".DS_Store"  # macOS leaves this in any folder that Finder has shown
     if output.exists() and (not output.is_dir() or set(output.iterdir()) - {finders}):
         raise InputError(f"{output} is not an empty folder. Choose another -o, or remove it.")
     record = read_record(run)
     is_full = (run / "config.json").is_file() and not (run / CONFIG_FILE).is_file()
-    if is_full and format == "peft":
-        raise InputError(f"{run} is a whole model, with no adapter. Use --format mlx or hf.")
-    if dtype != "float32" and format == "peft":
-        raise InputError("A PEFT adapter is always float32. Drop --dtype.")
+    _check_run(run, target, record, is_full)
     adapter = None if is_full else read_adapter(run)
     base = model or (record.model if record else _base_of(run))
-    qlora, vision = bool(record and record.quantise), bool(record and record.vlm)
-    if qlora and vision and format != "peft":
-        raise InputError("A --vlm run with --train-mode qlora cannot be fused. Use --format peft.")
     checks_base = bool(record and record.model_fingerprint and not model and not is_full)
     source = hub.locate(
         str(run) if is_full else base,
@@ -67,8 +82,9 @@ def export_run(
     )
     if record and checks_base:
         check_base(record, source)
+    qlora, vision = bool(record and record.quantise), bool(record and record.vlm)
     if record:
-        record = _exported_record(record, None if is_full else model, source, format != "peft")
+        record = _exported_record(record, None if is_full else model, source, not target.is_adapter)
 
     partial = output.with_name(f".{output.name}.{os.getpid()}.partial")
     try:
@@ -76,16 +92,15 @@ def export_run(
     except OSError as error:
         raise InputError(f"Cannot write {output}: {error.strerror}. Choose another -o.") from None
     try:
-        kept: float | None = 1.0
-        if adapter and format == "peft":
-            config = hub.read_config(source)
-            write_peft(partial, adapter, public_name(base), config, qlora=qlora, vision=vision)
+        if target.is_gguf:
+            share = _write_gguf(partial, target, source, adapter, record, qlora, trust_remote_code)
         else:
-            kept = write_fused(partial, source, adapter, dtype, for_hub=format == "hf", qlora=qlora)
-        write_companions(partial, source, record, trust_remote_code)
+            share = _write_safetensors(partial, target, source, adapter, base, qlora, vision)
+            write_companions(partial, source, record, trust_remote_code)
+        kept = share if adapter else None
         if record:
             write_record(partial, record)
-        card = model_card(format, public_name(base), record, dtype, kept)
+        card = model_card(target, public_name(base), record, kept)
         (partial / "README.md").write_text(card, encoding="utf-8")
         finders.unlink(missing_ok=True)
         partial.replace(output)
@@ -95,11 +110,74 @@ def export_run(
         shutil.rmtree(partial, ignore_errors=True)
 
     if kept is not None and kept < _ENOUGH_KEPT:
-        logger.warning(
-            "Rounding to %s kept %.1f%% of the update. Drop --dtype to keep it.", dtype, 100 * kept
-        )
+        _warn_of_rounding(target, kept)
     size = sum(file.stat().st_size for file in output.iterdir())
-    return Export(format, output, base, dtype, size, kept)
+    commands = next_commands(format, output, base)
+    return Export(format, output, base, target.dtype, target.quantise, size, kept, commands)
+
+
+def _warn_of_rounding(target: Target, kept: float) -> None:
+    flag = "--quantise" if target.quantise else "--dtype"
+    meaning = "" if kept else ": its error is larger than the update, so test the result"
+    logger.warning(
+        "Rounding to %s kept %.1f%% of the update%s. To keep it all, drop %s, or %s.",
+        *(target.precision, 100 * kept, meaning, flag, _SMALL_AND_WHOLE[target.format]),
+    )
+
+
+def _check_run(run: Path, target: Target, record: TrainingRecord | None, is_full: bool) -> None:
+    if is_full and target.is_adapter:
+        raise InputError(f"{run} is a whole model, with no adapter. Use --format mlx, hf or gguf.")
+    if not (record and record.vlm):
+        return
+    if record.quantise and target.format != "peft":
+        raise InputError("A --vlm run with --train-mode qlora cannot be fused. Use --format peft.")
+    if target.is_gguf or target.quantise:
+        raise InputError(
+            "GGUF and quantised exports have no vision encoder, which a --vlm run needs. "
+            "Use --format mlx or hf, without --quantise."
+        )
+
+
+def _write_safetensors(
+    folder: Path,
+    target: Target,
+    source: Path,
+    adapter: Adapter | None,
+    base: str,
+    qlora: bool,
+    vision: bool,
+) -> float:
+    """Returns the share of the update that rounding kept."""
+    if adapter and target.is_adapter:
+        config = hub.read_config(source)
+        write_peft(folder, adapter, public_name(base), config, qlora=qlora, vision=vision)
+        return 1.0
+    if target.quantise:
+        bits = int(target.quantise)
+        return write_quantised(folder, source, adapter, target.dtype, bits, qlora=qlora)
+    for_hub = target.format == "hf"
+    return write_fused(folder, source, adapter, target.dtype, for_hub=for_hub, qlora=qlora)
+
+
+def _write_gguf(
+    folder: Path,
+    target: Target,
+    source: Path,
+    adapter: Adapter | None,
+    record: TrainingRecord | None,
+    qlora: bool,
+    trust_remote_code: bool,
+) -> float:
+    """Returns the share of the update that rounding kept."""
+    from pmetal.export.gguf import prompting, writing
+
+    chat = prompting.trained_chat(source, record, trust_remote_code)
+    write_licences(folder, source)
+    if adapter and target.is_adapter:
+        writing.write_adapter(folder, source, adapter, chat, qlora=qlora)
+        return 1.0
+    return writing.write_model(folder, source, adapter, chat, target.precision, qlora=qlora)
 
 
 def _exported_record(

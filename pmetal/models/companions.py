@@ -58,6 +58,13 @@ def write_companions(
             _write_json(folder / name, content)
 
 
+def write_licences(folder: Path, source: Path) -> None:
+    """Copies only the licence files, for an export that holds its tokenizer itself."""
+    for name in (file.name for file in companion_files(source, with_code=False)):
+        if name.startswith("LICENSE"):
+            write_atomically(folder / name, inside(source, name).read_bytes())
+
+
 def _trained_template(
     record: TrainingRecord, source: Path, trust_remote_code: bool
 ) -> str | dict[str, str] | None:
