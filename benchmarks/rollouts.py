@@ -179,7 +179,7 @@ def kv(bench):
         engine = bench.engine(**options)
         return roll_out(engine, [prompt], size, limit).kv_bytes
 
-    width = bench.policy.network.decoder.norm.weight.itemsize
+    width = bench.policy.model.model.norm.weight.itemsize
     sixteen = peak(bench.prompts[0], 2, 4) * 2 / width
     print("| Case | Ratio |\n|---|--:|")
     for bits in (8, 4, 2):

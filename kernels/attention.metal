@@ -3,15 +3,15 @@
 // The first splits each query's positions among several SIMD groups, so that a few long sequences
 // still fill the GPU. A SIMD group takes one query, one split, and up to MOST_HEADS of the REPEATS
 // heads that share a KV head. TEAM adjacent threads (a team) handle one position, with SPAN
-// elements each. The second launch merges the splits' softmaxes.
+// elements each. The second launch merges the splits' softmaxes and, with SINKS, each head's sink.
 //
 // A threadgroup holds the same split of adjacent queries. The sequences of a group are adjacent, so
 // they read each block of their prompt together.
 //
-//   in:  queries [n, heads, SIZE] T, scale, window (0 for none), splits,
+//   in:  queries [n, heads, SIZE] T, scale, cap (with CAPPED), window (0 for none), splits,
 //        table [n, 2 + pages] int: the lengths of prompt and completion, then the pages of each,
 //        pool0 to pool7 [tokens, 2, kv heads, width]: the cache's segments, as in kv_format.py,
-//        starts [8] uint: the first page of each segment
+//        starts [8] uint: the first page of each segment, sinks [heads] T
 //   between: sums [n, heads, splits, SIZE] float, weights [n, heads, splits, 2] float (peak, mass)
 //   out: mixed [n, heads, SIZE] T
 
@@ -21,7 +21,7 @@ namespace pmetal {
 constant constexpr uint SIMDS = 8;  // an M1 allows 12 however many registers a thread needs
 constant constexpr uint MOST_HEADS = 4;
 constant constexpr uint PAGE = 32;
-constant constexpr uint SPAN = 8;
+constant constexpr uint READ = 8;  // elements that are read together; a SPAN is one or two of these
 
 // Reads one group's scale and bias, which fill one word if T has 16 bits.
 template <typename T>
@@ -41,7 +41,7 @@ struct Factors<float> {
   }
 };
 
-// Reads SPAN elements of one head's key or value, from element `at`.
+// Reads READ elements of one head's key or value, from element `at`.
 template <typename T, int SIZE, int BITS, int GROUP>
 struct Format {
   static void read(const device uint* words, uint at, thread float* x) {
@@ -49,8 +49,8 @@ struct Format {
     float factors[2];
     Factors<T>::read(words + SIZE / PER_WORD, at / GROUP, factors);
     const uint low = words[at / PER_WORD] >> (at % PER_WORD * BITS);
-    const uint high = PER_WORD < SPAN ? words[at / PER_WORD + 1] : 0u;
-    PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) {
+    const uint high = PER_WORD < READ ? words[at / PER_WORD + 1] : 0u;
+    PMETAL_UNROLL for (uint i = 0; i < READ; i++) {
       const uint code = ((i < PER_WORD ? low : high) >> (i % PER_WORD * BITS)) & ((1u << BITS) - 1);
       x[i] = metal::fma(float(code), factors[0], factors[1]);
     }
@@ -61,13 +61,13 @@ template <typename T, int SIZE>
 struct Format<T, SIZE, 0, 0> {
   static void read(const device T* values, uint at, thread float* x) {
     const device T* span = values + at;
-    PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) x[i] = float(span[i]);
+    PMETAL_UNROLL for (uint i = 0; i < READ; i++) x[i] = float(span[i]);
   }
 };
 
 // One thread's state: its SPAN elements of each head's query and weighted sum of values, and each
 // head's running maximum (`peak`) and softmax denominator (`mass`).
-template <uint HEADS>
+template <uint HEADS, uint SPAN>
 struct ThreadState {
   float query[HEADS][SPAN];
   float sum[HEADS][SPAN];
@@ -80,16 +80,18 @@ struct ThreadState {
 //
 // All threads of a SIMD group must run this together, because they shuffle. A thread whose position
 // is outside `begin` to `end` reads the nearest one inside, and gives it no weight.
-template <typename Stored, uint TEAM, uint RUN, uint HEADS, typename Word>
+template <typename Stored, uint TEAM, uint RUN, bool CAPPED, uint HEADS, uint SPAN, typename Word>
 inline __attribute__((always_inline)) void attend(
-    thread ThreadState<HEADS>& state, const device Word* keys, uint stride, uint span,
-    uint first, uint begin, uint end) {
+    thread ThreadState<HEADS, SPAN>& state, const device Word* keys, uint stride, uint span,
+    uint first, uint begin, uint end, float cap) {
   constexpr uint TEAMS = SIMD / TEAM;
   float x[SPAN];
   float scores[RUN][HEADS];
   PMETAL_UNROLL for (uint r = 0; r < RUN; r++) {
     const uint nearest = metal::min(metal::max(first + r * TEAMS, begin), end - 1);
-    Stored::read(keys + nearest % PAGE * stride, span, x);
+    PMETAL_UNROLL for (uint i = 0; i < SPAN; i += READ) {
+      Stored::read(keys + nearest % PAGE * stride, span + i, x + i);
+    }
     PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
       float score = 0.0f;
       PMETAL_UNROLL for (uint i = 0; i < SPAN; i++) {
@@ -98,7 +100,7 @@ inline __attribute__((always_inline)) void attend(
       PMETAL_UNROLL for (uint gap = 1; gap < TEAM; gap *= 2) {
         score += simd_shuffle_xor(score, ushort(gap));
       }
-      scores[r][h] = score;
+      scores[r][h] = capped<CAPPED>(score, cap);
     }
   }
 
@@ -114,7 +116,9 @@ inline __attribute__((always_inline)) void attend(
   PMETAL_UNROLL for (uint r = 0; r < RUN; r++) {
     const uint position = first + r * TEAMS;
     const uint nearest = metal::min(metal::max(position, begin), end - 1);
-    Stored::read(keys + nearest % PAGE * stride + stride / 2, span, x);
+    PMETAL_UNROLL for (uint i = 0; i < SPAN; i += READ) {
+      Stored::read(keys + nearest % PAGE * stride + stride / 2, span + i, x + i);
+    }
     PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
       const float distance = scores[r][h] - state.peak[h];
       const float weight = position == nearest ? metal::fast::exp2(distance) : 0.0f;
@@ -137,7 +141,8 @@ inline float sum_of_teams(float x) {
 
 // ---- kernel body ----
 using namespace pmetal;
-constexpr uint TILES = (REPEATS + MOST_HEADS - 1) / MOST_HEADS;  // SIMD groups for a KV head
+constexpr uint SPAN = SIZE > 256 ? 2 * READ : READ;
+constexpr uint TILES = (REPEATS * SPAN / READ + MOST_HEADS - 1) / MOST_HEADS;  // for a KV head
 constexpr uint HEADS = (REPEATS + TILES - 1) / TILES;
 constexpr uint TEAM = SIZE > 128 ? 32 : SIZE > 64 ? 16 : SIZE > 32 ? 8 : 4;
 constexpr uint RUN = HEADS > 2 ? 2 : 4;    // positions that a team reads for each rescaling
@@ -158,7 +163,7 @@ const size_t first_head = (size_t(query) * kv_heads + kv_head) * REPEATS + first
 const bool has_span = lane % TEAM * SPAN < SIZE;  // a team has spare threads if SIZE is 80, say
 const uint span = has_span ? lane % TEAM * SPAN : 0;
 
-ThreadState<HEADS> state;
+ThreadState<HEADS, SPAN> state;
 PMETAL_UNROLL for (uint h = 0; h < HEADS; h++) {
   const bool is_real = has_span && first_repeat + h < REPEATS;
   state.peak[h] = LOWEST;
@@ -197,8 +202,8 @@ for (uint part = 0; part < 2; part++) {
       if (page >= starts[7]) { pool = pool7; start = starts[7]; }
     }
     const size_t origin = size_t(page - start) * PAGE * stride + kv_head * width;
-    attend<Format<T, SIZE, BITS, GROUP>, TEAM, RUN>(
-        state, pool + origin, stride, span, first + lane / TEAM, begin, end);
+    attend<Format<T, SIZE, BITS, GROUP>, TEAM, RUN, CAPPED>(
+        state, pool + origin, stride, span, first + lane / TEAM, begin, end, cap * M_LOG2E_F);
   }
 }
 
@@ -226,9 +231,10 @@ const uint splits = sums_shape[2];
 const size_t head = threadgroup_position_in_grid.y;
 const auto parts = weights + 2 * head * splits;
 
-float peak = LOWEST;
+const float sink = SINKS ? float(sinks[head % uint(sums_shape[1])]) * M_LOG2E_F : LOWEST;
+float peak = sink;
 for (uint s = 0; s < splits; s++) peak = metal::max(peak, parts[2 * s]);
-float mass = 0.0f;
+float mass = SINKS ? metal::fast::exp2(sink - peak) : 0.0f;
 float sum = 0.0f;
 for (uint s = 0; s < splits; s++) {
   const float weight = metal::fast::exp2(parts[2 * s] - peak);

@@ -15,6 +15,12 @@ inline float below(float logit, float peak, float inv_temp) {
   return distance < LOWEST ? LOWEST : distance;
 }
 
+// Returns cap * tanh(x / cap) if CAPPED. The fast tanh gives NaN for a large argument.
+template <bool CAPPED>
+inline float capped(float x, float cap) {
+  return CAPPED ? cap * metal::precise::tanh(x / cap) : x;
+}
+
 // The two halves of a reduction over a threadgroup. Each SIMD group posts its result in `parts`,
 // and then every thread gathers them. The caller puts a barrier between the two, so that several
 // reductions can share it.

@@ -1,14 +1,18 @@
 // Computes, for each row of softmax(logits / temperature), the chosen token's log-prob, the entropy
 // and, with GRADIENT, d log-prob / d logits. One threadgroup of LANES threads handles one row.
+// With CAPPED, cap * tanh(logit / cap) takes each logit's place.
 //
-//   in:  logits [rows, vocab] T, tokens [rows] int, temperature
+//   in:  logits [rows, vocab] T, tokens [rows] int, temperature, cap
 //   out: logprobs [rows] float, entropies [rows] float, gradient [rows, vocab] T
 
 namespace pmetal {
 
 // Returns one element of (onehot(token) - softmax) / temperature.
-inline float slope(float logit, bool chosen, float peak, float inv_temp, float per_weight) {
-  return (chosen ? inv_temp : 0.0f) - metal::fast::exp(below(logit, peak, inv_temp)) * per_weight;
+template <bool CAPPED>
+inline float slope(float logit, bool chosen, float peak, float inv_temp, float per_weight, float cap) {
+  const float x = capped<CAPPED>(logit, cap);
+  const float of_x = (chosen ? inv_temp : 0.0f) - metal::fast::exp(below(x, peak, inv_temp)) * per_weight;
+  return CAPPED ? of_x * (1.0f - (x / cap) * (x / cap)) : of_x;
 }
 
 }  // namespace pmetal
@@ -33,10 +37,10 @@ for (uint first = me * RUN; first < vocab; first += LANES * RUN) {
   const auto run = logits + start + first;
   float x[RUN];
   if (first + RUN <= vocab) {
-    PMETAL_UNROLL for (uint i = 0; i < RUN; i++) x[i] = float(run[i]);
+    PMETAL_UNROLL for (uint i = 0; i < RUN; i++) x[i] = capped<CAPPED>(float(run[i]), cap);
   } else {
     PMETAL_UNROLL for (uint i = 0; i < RUN; i++) {
-      x[i] = first + i < vocab ? float(run[i]) : -INFINITY;
+      x[i] = first + i < vocab ? capped<CAPPED>(float(run[i]), cap) : -INFINITY;
     }
   }
   float higher = peak;
@@ -73,7 +77,8 @@ const float row_moment = simd_sum(gather(moments, 0.0f, me));
 const uint token = metal::min(uint(tokens[row]), vocab - 1);
 if (me == 0) {
   const float log_mass = metal::precise::log(row_mass);
-  logprobs[row] = below(float(logits[start + token]), row_peak, inv_temp) - log_mass;
+  const float logit = capped<CAPPED>(float(logits[start + token]), cap);
+  logprobs[row] = below(logit, row_peak, inv_temp) - log_mass;
   entropies[row] = log_mass - row_moment / row_mass;
 }
 
@@ -84,11 +89,13 @@ if (GRADIENT) {
     device T* slopes = gradient + start + first;
     if (first + RUN <= vocab) {
       PMETAL_UNROLL for (uint i = 0; i < RUN; i++) {
-        slopes[i] = T(slope(float(run[i]), first + i == token, row_peak, inv_temp, per_weight));
+        slopes[i] = T(
+            slope<CAPPED>(float(run[i]), first + i == token, row_peak, inv_temp, per_weight, cap));
       }
     } else {
       for (uint i = 0; first + i < vocab; i++) {
-        slopes[i] = T(slope(float(run[i]), first + i == token, row_peak, inv_temp, per_weight));
+        slopes[i] = T(
+            slope<CAPPED>(float(run[i]), first + i == token, row_peak, inv_temp, per_weight, cap));
       }
     }
   }

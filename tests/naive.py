@@ -5,19 +5,21 @@ import numpy as np
 
 from pmetal.config.sections import ModelSettings
 from pmetal.engine.engine import Engine
+from pmetal.engine.fallback import FallbackRunner
 from pmetal.engine.model_runner import ModelRunner
 from pmetal.engine.scheduler import Budget
-from pmetal.engine.unbatched import UnbatchedRunner
 from pmetal.models.loading import load_policy
 from pmetal.models.packed import PackedModel
 from pmetal.records import Completion, Draw, Group, Problem, Prompt, Turn
 from tests.tiny import checkpoint
 
 
-def tiny_policy(family="qwen3", dtype="float32", bits=None, lora=True, seed=0, **config):
+def tiny_policy(
+    family="qwen3", dtype="float32", bits=None, lora=True, seed=0, longest=None, **config
+):
     """Loads a tiny model. With `lora` it has a random adapter, so that no gradient is zero."""
     folder = checkpoint(family, dtype, bits, seed, **config)
-    policy = load_policy(folder, ModelSettings(model=str(folder), dtype=dtype))
+    policy = load_policy(folder, ModelSettings(model=str(folder), dtype=dtype), longest=longest)
     if lora:
         policy.add_lora(rank=4, alpha=8, targets=None, seed=0)
         random = np.random.default_rng(0)
@@ -31,7 +33,7 @@ def tiny_engine(policy, stop_ids=(), kv_bits=None, speculation=None, **budget):
     if isinstance(policy.network, PackedModel):
         runner = ModelRunner(policy.network, kv_bits, budget.prefix_cache_bytes)
     else:
-        runner = UnbatchedRunner(policy.network)
+        runner = FallbackRunner(policy.network)
     return Engine(runner, stop_ids, budget, speculation)
 
 

@@ -25,7 +25,7 @@ from tests.tiny_templates import DIALECTS
 from tests.tiny_weights import random_weights
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "qwen3_5")
-PLAIN_FAMILY = "gemma2"  # soft-capped logits: it takes the unbatched path
+PLAIN_FAMILY = "granitemoehybrid"  # its Mamba layers take the fallback path
 # One of each shape that is compared with transformers' logits and gradients. Three are no model
 # type: `gemma2_window`, `gemma4_moe` (26B-A4B's shape, where `gemma4` has E2B's) and `phi4_mini`.
 COMPARED_FAMILIES = (

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks.metal import completions, report, schedule, speculation, step
+from benchmarks.metal import completions, families, report, schedule, speculation, step
 from benchmarks.metal.chips import M4, M4_MAX
 from benchmarks.metal.measured import measure
 from benchmarks.metal.tracer import traced
@@ -85,6 +85,14 @@ def update(model: str) -> None:
     """One update, by kind of operation."""
     for title, ops in zip(("Gradient", "Optimiser"), step.update(SHAPES[model], MAC), strict=True):
         click.echo(report.by_kind(title, ops))
+
+
+@main.command("families")
+@click.argument("names", nargs=-1, type=click.Choice(list(families.SHAPES)))
+def other_families(names: tuple[str, ...]) -> None:
+    """The launches of each family's decode pass, and of Qwen3.5's update."""
+    for line in families.table(names or families.SHAPES):
+        click.echo(line)
 
 
 @main.command("speculation")

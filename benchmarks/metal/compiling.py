@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _compile = mx.compile
 _COMPILED = type(_compile(abs))
-_PACKAGES = ("pmetal.", "mlx_lm.models.", "mlx.nn.")  # whose compiled functions are looked for
+_PACKAGES = ("pmetal.", "mlx_lm.models.", "mlx.nn")  # whose compiled functions are looked for
 
 
 class Compiler:

@@ -4,7 +4,7 @@ A kernel is taken to read each input once and to write each output once. One tha
 that is bound by its arithmetic, needs an entry in `_COSTS`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import mlx.core as mx
@@ -53,6 +53,17 @@ def fused_attention(q: mx.array, k: mx.array, v: mx.array, backward: bool = Fals
         return replace(op, bytes=2 * q.nbytes, kv_bytes=2 * k.nbytes / (k.shape[0] * k.shape[2]))
     visible = q.size * (k.shape[2] - q.shape[2] / 2)
     return replace(op, flops=(10 if backward else 4) * visible, launches=1 + backward)
+
+
+def gated_delta(inputs: Sequence[mx.array], backward: bool = False) -> Op:
+    """`mx.fast.gated_delta_update`. A token takes 7 FLOPs for each number of the state.
+
+    The backward pass runs the forward one again. Its 4 sums of atomics are first filled with zeros.
+    """
+    values, state = inputs[2], inputs[-1]
+    op = streamed("delta rule", [*inputs, values, state] * (1 + backward))
+    flops = 7 * state.size * values.shape[1] * (4 if backward else 1)
+    return replace(op, flops=flops, launches=1 + 5 * backward)
 
 
 def _bytes(arrays: Iterable[Value | mx.array]) -> int:

@@ -25,7 +25,7 @@ from benchmarks.metal.graph import (
     with_arrays,
 )
 from benchmarks.metal.rules import LINK, Opaque, ops_of
-from pmetal.ops import causal, device, dispatch, metal
+from pmetal.ops import causal, device, dispatch, gated_delta, metal
 
 T = TypeVar("T")
 
@@ -88,7 +88,8 @@ class Tracer:
         """Yields the patches that choose the Metal path, and that keep MLX from computing it."""
         yield device, "on_gpu", lambda: True
         yield dispatch, "choose", lambda kernel, *_: kernel.fused
-        yield causal, "has_fused_backward", lambda *_: True
+        yield causal, "has_fused_backward", lambda queries, keys, size, width: size <= 128
+        yield gated_delta, "has_kernel", lambda *_: True
         yield mx, "eval", self.evaluate
         yield mx, "async_eval", self.evaluate
         for name in ("__float__", "__int__", "__bool__", "item", "tolist"):
@@ -100,6 +101,7 @@ class Tracer:
         yield mx.fast, "rms_norm", self._rms_norm
         yield mx.fast, "rope", self._rope
         yield mx.fast, "scaled_dot_product_attention", self._attention
+        yield mx.fast, "gated_delta_update", self._gated_delta
         yield mx, "custom_function", functools.partial(_CustomFunction, self)
         yield from Compiler(self).patches()
 
@@ -193,6 +195,17 @@ class Tracer:
         inputs = [q, k, v, *arrays_in(options.get("mask"))]
         return self._fused(forward, kernels.fused_attention(q, k, v, backward=True), inputs)
 
+    def _gated_delta(self, *inputs: mx.array) -> list[mx.array]:
+        """Returns the outputs and the last state."""
+        likes = [inputs[2], inputs[-1]]
+
+        def gradient() -> list[mx.array]:
+            return self.node(Opaque((kernels.gated_delta(inputs, True),)), [mx.array(0)], inputs)
+
+        stopped = inputs if self._backward is None else list(map(mx.stop_gradient, inputs))
+        results = self.node(Opaque((kernels.gated_delta(inputs),), "rows"), stopped, likes)
+        return self.with_gradient(results, inputs, gradient)
+
 
 class _CustomFunction:
     """Stands in for `mx.custom_function`."""
@@ -219,7 +232,7 @@ class _CustomFunction:
 def _cheap_ops() -> Iterator[tuple[Any, str, Any]]:
     """Yields patches that make each fused operation one primitive, as it is on a Mac."""
     if not mx.metal.is_available():
-        yield mx.fast, "rms_norm", lambda x, weight, eps: mx.depends(x, weight)
+        yield mx.fast, "rms_norm", lambda x, weight, eps: mx.depends(x, arrays_in([x, weight])[-1])
         yield mx.fast, "rope", lambda x, *_, offset, **__: mx.depends(x, arrays_in([x, offset])[-1])
         yield mx.fast, "scaled_dot_product_attention", lambda q, k, v, **_: mx.depends(q, [k, v])
 

@@ -4,7 +4,7 @@ import json
 import math
 import statistics
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from unittest import mock
@@ -15,8 +15,10 @@ import numpy as np
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from pmetal.config.sections import ModelSettings
-from pmetal.models import loading
+from pmetal.models import loading, structure
+from pmetal.models.config import text_config
 from pmetal.models.policy import Policy
+from pmetal.models.trial import Choice
 from pmetal.records import Prompt
 
 LORA_RANK, LORA_SCALE = 16, 2.0
@@ -69,9 +71,21 @@ class Shape:
     family: str = "qwen3"
     mlx_lm_host_s: float = 2.7e-3  # to build one decode pass: the least seen on an idle EPYC
 
+    real_config: dict[str, object] | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, name: str, config: dict[str, object], is_4bit: bool = False) -> "Shape":
+        """A published model. The other sizes are not read, and only pmetal's own passes run."""
+        layers = text_config(config)["num_hidden_layers"]
+        return cls(name, layers, 0, 0, 0, is_4bit=is_4bit, real_config=config)
+
+    @property
+    def logit_cap(self) -> float | None:
+        return text_config(self.config).get("final_logit_softcapping")
+
     @property
     def config(self) -> dict[str, object]:
-        return {
+        return self.real_config or {
             "model_type": self.family,
             "num_hidden_layers": self.layers,
             "hidden_size": self.hidden,
@@ -92,10 +106,13 @@ class Shape:
         with (
             tempfile.TemporaryDirectory() as folder,
             mock.patch.object(loading, "load_model", without_weights),
+            # A tracer computes no value, so it cannot make the trial or measure the head's cap.
+            mock.patch.object(loading, "choose_path", lambda _: Choice("packed")),
+            mock.patch.object(structure, "scale_and_cap", lambda _: (1.0, self.logit_cap)),
         ):
             Path(folder, "config.json").write_text(json.dumps(self.config))
             settings = ModelSettings(model=folder, dtype="bfloat16")
-            policy = loading.load_policy(Path(folder), settings, quantise=self.is_4bit)
+            policy = loading.load_policy(Path(folder), settings, self.is_4bit, longest=1)
         if lora:
             policy.add_lora(LORA_RANK, LORA_RANK * LORA_SCALE, None, seed=0)
         return policy

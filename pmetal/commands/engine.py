@@ -1,25 +1,22 @@
 """Builds the inference engine, with the KV cache and speculation that the settings ask for."""
 
-import logging
 from dataclasses import replace
 
 from pmetal.config.commands import ModelCommandSettings
 from pmetal.config.sections import EngineSettings, ModelSettings, PromptSettings
 from pmetal.engine.engine import Engine
+from pmetal.engine.fallback import FallbackRunner
 from pmetal.engine.model_runner import ModelRunner
 from pmetal.engine.scheduler import Budget
 from pmetal.engine.speculative.draft_model import ModelDrafter
 from pmetal.engine.speculative.ngram import NgramDrafter
 from pmetal.engine.speculative.speculation import Drafter, Speculation
-from pmetal.engine.unbatched import UnbatchedRunner
 from pmetal.errors import InputError
 from pmetal.models import hub
 from pmetal.models.chat import Chat
 from pmetal.models.loading import load_policy
 from pmetal.models.packed import PackedModel
 from pmetal.models.policy import Policy
-
-logger = logging.getLogger(__name__)
 
 
 def build_engine(
@@ -29,20 +26,15 @@ def build_engine(
     budget: Budget,
     context_length: int | None = None,
 ) -> Engine:
-    budget = replace(budget, max_model_len=context_length or budget.max_model_len)
+    budget = replace(budget, max_model_len=policy.context or context_length or budget.max_model_len)
     settings = command.section(EngineSettings)
     if not isinstance(policy.network, PackedModel):  # loading has warned of this
-        return Engine(UnbatchedRunner(policy.network), chat.stop_ids, budget)
+        return Engine(FallbackRunner(policy.network), chat.stop_ids, budget)
     runner = ModelRunner(policy.network, settings.grpo_kv_bits, budget.prefix_cache_bytes)
     speculation = None
     if settings.speculative or settings.draft_model:
-        if runner.can_roll_back:
-            drafter = _drafter(chat, command.section(ModelSettings), settings, budget)
-            speculation = Speculation(drafter, settings.speculative_draft_tokens)
-        else:
-            logger.warning(
-                "Speculation is off: this model's recurrent state cannot be rolled back."
-            )
+        drafter = _drafter(chat, command.section(ModelSettings), settings, budget)
+        speculation = Speculation(drafter, settings.speculative_draft_tokens)
     return Engine(runner, chat.stop_ids, budget, speculation)
 
 
@@ -65,11 +57,12 @@ def _drafter(chat: Chat, model: ModelSettings, settings: EngineSettings, budget:
     if not settings.draft_model:
         return NgramDrafter()
     folder = hub.locate(settings.draft_model, trust_remote_code=model.trust_remote_code)
-    network = load_policy(folder, model.model_copy(update={"model": settings.draft_model})).network
-    if not isinstance(network, PackedModel) or any(network.recurrent):
+    own = model.model_copy(update={"model": settings.draft_model})
+    network = load_policy(folder, own, longest=1).network  # a poor draft changes only the speed
+    if not isinstance(network, PackedModel):
         raise InputError(
             f"--draft-model {settings.draft_model} cannot roll back a rejected draft. Choose a "
-            "Llama, Qwen2, Qwen3 or Gemma 3 model, or use --speculative alone."
+            "model that takes the fast path, or use --speculative alone."
         )
     runner = ModelRunner(network, settings.grpo_kv_bits)
     return ModelDrafter(runner, len(chat.tokenizer), budget.prefill_tokens)

@@ -89,12 +89,12 @@ class ModelFiles:
             chat = Chat.load(folder, prompt, own.trust_remote_code, **options)
         return cls(own, settings.quantises, folder, chat, context, record, inherited, processor)
 
-    def load(self) -> Policy:
+    def load(self, longest: int | None = None) -> Policy:
         folder = self._with_weights()
         if self.record and self.base_must_match:
             check_base(self.record, folder)
         if self.processor is None:
-            return load_policy(folder, self.settings, self.quantise)
+            return load_policy(folder, self.settings, self.quantise, longest)
         from pmetal.models.vision.loading import load_vision_policy
 
         return load_vision_policy(folder, self.settings, self.processor, self.quantise)
@@ -120,7 +120,7 @@ def load_model(files: ModelFiles, plan: MemoryPlan, adapter: Adapter | None) -> 
     """Applies the memory plan, checks the Metal kernels, and loads the weights and the adapter."""
     plan.enforce(wire=files.settings.wired_limit is not False)
     registry.check_kernels()
-    policy = files.load()
+    policy = files.load(plan.longest)
     if adapter:
         policy.load_adapter(adapter)
     return policy

@@ -36,12 +36,14 @@ def describe_workload(
     """Counts whichever sections the command has, and gives the defaults to those that it lacks."""
     vision, rewards = settings.section(VisionSettings), settings.section(RewardSettings)
     weights = settings.section(WeightSettings)
+    longest = batch.prompt_tokens + batch.completion_tokens
     model = ModelShape.read(
         folder,
         settings.section(ModelSettings),
         settings.quantises,
         vision.vlm,
         weights.lora_targets,
+        longest,
     )
     loaded = sum(weight.size for weight in adapter.weights.values()) if adapter else 0
     update, is_full = None, weights.train_mode == "full"
@@ -57,6 +59,7 @@ def describe_workload(
         model,
         update,
         _rollout_cost(model, settings, batch),
+        longest=longest,
         adapter_parameters=loaded,
         copies_weights=is_full and bool(getattr(settings, "beta", 0)),
         is_multi_turn=getattr(settings, "dataset", None) is None or _calls_tools(settings),
@@ -69,7 +72,9 @@ def describe_workload(
 def with_teacher(workload: Workload, teacher: TeacherFiles | None) -> Workload:
     if not (teacher and workload.update):
         return workload
-    shape = ModelShape.read(teacher.folder, teacher.settings, teacher.quantise)
+    shape = ModelShape.read(
+        teacher.folder, teacher.settings, teacher.quantise, longest=workload.longest
+    )
     adapter = sum(w.nbytes for w in teacher.adapter.weights.values()) if teacher.adapter else 0
     update = replace(workload.update, teacher=shape)
     return replace(workload, update=update, teacher_bytes=shape.weight_bytes + adapter)
@@ -109,12 +114,13 @@ def _rollout_cost(
         whole, seqs = batch.prompt_tokens + batch.completion_tokens, batch.groups * batch.group_size
         batch = replace(batch, prompt_tokens=whole, group_size=1, groups=seqs)
     engine, sampling = settings.section(EngineSettings), settings.section(SamplingSettings)
-    can_draft = not model.is_unbatched and not any(block.state for block in model.blocks)
-    drafts = can_draft and (engine.speculative or bool(engine.draft_model))
+    drafts = model.is_packed and (engine.speculative or bool(engine.draft_model))
     models = [model]
     if drafts and (name := engine.draft_model):
         folder = hub.locate(name, weights=False, trust_remote_code=settings.trust_remote_code)
-        models.append(ModelShape.read(folder, settings.section(ModelSettings, model=name)))
+        models.append(
+            ModelShape.read(folder, settings.section(ModelSettings, model=name), longest=1)
+        )
     positions = 1 + engine.speculative_draft_tokens * drafts
     # Any request to a server may ask for top-k or top-p.
     sorts_logits = settings.command == "serve" or sampling.top_p < 1 or sampling.top_k > 0
@@ -128,7 +134,7 @@ def _remedies(workload: Workload, plan: MemoryPlan, settings: ModelCommandSettin
     model, update, mode = workload.model, workload.update, getattr(settings, "train_mode", None)
     batch = (update or workload.rollout).batch  # type: ignore[union-attr]
     in_update, in_rollout = (plan.largest_phase == name for name in ("training_pass", "rollout"))
-    has_plain_kv = getattr(settings, "grpo_kv_bits", 8) is None and not model.is_unbatched
+    has_plain_kv = getattr(settings, "grpo_kv_bits", 8) is None and model.is_packed
     remedies = {
         "--train-mode lora": mode == "full",
         "--train-mode qlora": mode == "lora" and not model.is_quantised,

@@ -135,7 +135,7 @@ def build_updater(
         recompute=plan.recompute,
         seed=run.settings.seed,
         logit_rows=plan.logit_rows,
-        teacher=run.teacher.load() if run.teacher else None,
+        teacher=run.teacher.load(plan.longest) if run.teacher else None,
     )
 
 
@@ -227,8 +227,7 @@ def make_trainable(policy: Policy, run: PreparedRun, adapter: Adapter | None) ->
                 f"{settings.model} is quantised, and --train-mode full needs float weights. "
                 "Use the float model, or --train-mode lora."
             )
-        for part in policy.network.text_parts:
-            part.unfreeze()
+        policy.network.text.unfreeze()
         policy.reference = policy.weights if run.algorithm.beta else None
     elif adapter:
         logger.info("Starting from an adapter of rank %d, whose shape is kept.", adapter.rank)

@@ -48,11 +48,11 @@ class TeacherFiles:
             )
         return cls(own, folder, read_adapter(Path(name)) if record else None, record)
 
-    def load(self) -> Policy:
+    def load(self, longest: int | None) -> Policy:
         folder = hub.locate(self.settings.model, trust_remote_code=self.settings.trust_remote_code)
         if self.record:
             check_base(self.record, folder)
-        teacher = load_policy(folder, self.settings, self.quantise)
+        teacher = load_policy(folder, self.settings, self.quantise, longest)
         if self.adapter:
             teacher.load_adapter(self.adapter)
         return teacher

@@ -1,7 +1,7 @@
 """Compiles the decode pass, so that the host does not build its graph again for every token.
 
-The trainable weights, the KV pool and the page table are inputs. So a trace outlives an update, and
-serves any sequences whose number rounds up to its rows.
+The trainable weights, the KV pool, the page table and the recurrent states are inputs. So a trace
+outlives an update, and serves any sequences whose number rounds up to its rows.
 """
 
 import functools
@@ -13,8 +13,11 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from pmetal.engine.paged_cache import PagedCache, PagedPass, Pools
-from pmetal.models.packed import Embedded, PackedModel, Recur
+from pmetal.engine.paged_cache import PagedCache, PagedPass
+from pmetal.engine.sequence import DecodeInput
+from pmetal.engine.state_cache import StatePass
+from pmetal.models.layout import by_layer
+from pmetal.models.packed import PackedModel, PassInputs
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +32,11 @@ def padded_rows(rows: int) -> int:
 
 
 class CompiledPass:
-    """Runs `PackedModel.decode` over a paged cache, compiled if the model allows it."""
+    """Runs `PackedModel.decode` over paged caches, compiled if the model allows it."""
 
-    def __init__(self, network: PackedModel, cache: PagedCache, recur: Recur) -> None:
-        self._network, self._cache, self._recur = network, cache, recur
-        self.is_compiled = not any(network.recurrent)  # their states are not among the inputs
+    def __init__(self, network: PackedModel, caches: list[PagedCache]) -> None:
+        self._network, self._caches = network, caches
+        self.is_compiled = True
         self.traces = 0
         self._trainable: list[tuple[nn.Module, str]] = []
         self._constants: list[object] = []
@@ -51,36 +54,41 @@ class CompiledPass:
             self._constants = constants
             self._compiled.cache_clear()
 
-    def __call__(self, embedded: Embedded, paged: PagedPass) -> mx.array:
+    def __call__(self, given: PassInputs, inputs: list[DecodeInput], states: StatePass) -> mx.array:
+        """Returns the hidden states. The caches' pools and `states` get their new arrays."""
+        paged = [cache.begin_pass(inputs, len(given.positions)) for cache in self._caches]
         if self.is_compiled:
-            segments = tuple(len(x) for x in next(iter(paged.pools.values())))
-            layout = segments, paged.table.shape[1], self._network.lora_state.enabled
-            function = self._compiled(type(embedded), layout)
+            layout = tuple(part.shape for part in paged), self._network.lora_state.enabled
+            function = self._compiled(type(given), layout)
             try:
-                hidden, self._cache.pools = function(self._weights(), vars(embedded), *paged)
-                return hidden
+                arrays = self._weights(), vars(given), list(map(tuple, paged)), tuple(states)
+                hidden, pools, states.layers[:] = function(*arrays)
             except ValueError as error:  # as when a block reads an array's value
                 self.is_compiled = False
                 logger.info("Decoding without mx.compile, which refuses this model: %s", error)
-        return self._decode(embedded, paged)
+            else:
+                for cache, own in zip(self._caches, pools, strict=True):
+                    cache.pools = own
+                return hidden
+        return self._decode(given, paged, states)
 
-    def _compile(self, kind: type[Embedded], _layout: object) -> Callable[..., Any]:
-        def trace(
-            weights: list[mx.array], fields: dict[str, Any], *arrays: Any
-        ) -> tuple[mx.array, Pools]:
+    def _compile(self, kind: type[PassInputs], _layout: object) -> Callable[..., Any]:
+        def trace(weights: list[mx.array], fields: dict[str, Any], kv: Any, recurrent: Any) -> Any:
             self.traces += 1
-            own, paged = self._weights(), PagedPass(*arrays)
+            own, paged, states = self._weights(), [PagedPass(*x) for x in kv], StatePass(*recurrent)
             self._set_weights(weights)
             try:
-                return self._decode(kind(**fields), paged), paged.pools
+                hidden = self._decode(kind(**fields), paged, states)
+                return hidden, [part.pools for part in paged], states.layers
             finally:
                 self._set_weights(own)
 
         return mx.compile(trace)
 
-    def _decode(self, embedded: Embedded, paged: PagedPass) -> mx.array:
-        attend = functools.partial(self._cache.attend, paged)
-        return self._network.decode(embedded, attend, self._recur)
+    def _decode(self, given: PassInputs, paged: list[PagedPass], states: StatePass) -> mx.array:
+        pairs = zip(self._caches, paged, strict=True)
+        attend = by_layer((one.layers, functools.partial(one.attend, part)) for one, part in pairs)
+        return self._network.decode(given, attend, states.recur)
 
     def _weights(self) -> list[mx.array]:
         return [module[name] for module, name in self._trainable]

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from pmetal.engine.fallback import FallbackRunner
 from pmetal.engine.finite import not_finite
 from pmetal.engine.model_runner import ModelRunner
 from pmetal.engine.sampler import sample, to_host
 from pmetal.engine.scheduler import Budget, Scheduler
 from pmetal.engine.sequence import DecodeInput, Finish, Request, Sequence
 from pmetal.engine.speculative.speculation import Speculation
-from pmetal.engine.unbatched import UnbatchedRunner
 from pmetal.records import Metrics
 
 
@@ -51,7 +51,7 @@ class Engine:
 
     def __init__(
         self,
-        runner: ModelRunner | UnbatchedRunner,
+        runner: ModelRunner | FallbackRunner,
         stop_ids: Collection[int],
         budget: Budget,
         speculation: Speculation | None = None,

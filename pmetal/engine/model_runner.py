@@ -1,32 +1,30 @@
-"""Runs the model's prefill and decode passes, and owns their KV cache."""
+"""Runs the model's prefill and decode passes, and owns their KV cache and recurrent states."""
 
-import itertools
+from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models.cache import ArraysCache
 
 from pmetal.engine.compiled import CompiledPass, padded_rows
 from pmetal.engine.paged_cache import PagedCache
-from pmetal.engine.prefix_cache import KVByLayer, PrefixCache
+from pmetal.engine.prefix_cache import PrefixCache
 from pmetal.engine.sequence import DecodeInput, Prefix, Sequence
 from pmetal.engine.slot_cache import SlotCache
-from pmetal.models.packed import PackedModel, RunRecurrent, Span
+from pmetal.engine.state_cache import StateCache
+from pmetal.models.layout import AttentionLayer, Span, by_layer
+from pmetal.models.packed import PackedModel
+from pmetal.models.prefill import Past, Prefill
 from pmetal.ops import attention, device, dispatch
-from pmetal.ops.causal import causal_attention
 from pmetal.ops.kv_format import KVFormat
-from pmetal.records import Prompt
 
 
 @dataclass
 class _PrefillState:
     """What has been computed so far for one prompt."""
 
-    length: int = 0
-    past: KVByLayer = field(default_factory=dict)  # unquantised; emptied after prefill
-    states: dict[int, ArraysCache] = field(default_factory=dict)  # of recurrent layers
+    past: Past  # unquantised; its arrays move to the caches once it is whole
     logits: mx.array | None = None  # [vocab], for the first token
 
 
@@ -34,29 +32,29 @@ class ModelRunner:
     """Runs batched forward passes in which the sequences of one prompt share that prompt's KV.
 
     With the attention kernel, the KV cache is paged, and decode passes are compiled and stack their
-    projections. Without it, as on a CPU, each prompt and sequence has a contiguous slot.
+    projections. Without it, as on a CPU, each prompt and sequence has a contiguous slot. Layers
+    that differ in their window or their heads have separate caches.
     """
 
     def __init__(
         self, network: PackedModel, kv_bits: int | None, prefix_cache_bytes: float = 0
     ) -> None:
         self.network = network
-        self.can_roll_back = not any(network.recurrent)
-        paged = _paged_cache(network, kv_bits) if device.on_gpu() else None
-        self.cache = paged or SlotCache(kv_bits)
-        self.compiled = CompiledPass(network, paged, self._recur) if paged else None
+        self.is_recurrent = bool(network.structure.recurrent)
+        kinds = _by_kind(network.structure.attention)
+        paged = _paged_caches(kinds, kv_bits) if device.on_gpu() else None
+        self.compiled = None if paged is None else CompiledPass(network, paged)
+        self._slots = [] if self.compiled else [SlotCache(layers, kv_bits) for layers in kinds]
+        self.caches: list[PagedCache | SlotCache] = [*(paged or ()), *self._slots]
+        self._states = StateCache(network.structure.recurrent)
         self._readers: list[mx.array] = []  # launched arrays that were computed from the cache
         self._prefilled: dict[Prefix, _PrefillState] = {}
         self._prefix_cache = PrefixCache(prefix_cache_bytes)
-        self._states: dict[int, ArraysCache] = {}  # of recurrent layers
-        self._state_seqs: list[Sequence] = []  # the sequence of each row of those states
 
     @property
     def arrays(self) -> list[mx.array]:
         """The state that outlives a pass. Evaluate it after each, or the lazy graph grows."""
-        states = [self._states, *(prefilled.states for prefilled in self._prefilled.values())]
-        recurrent = [x for by_layer in states for state in by_layer.values() for x in state.cache]
-        return self.cache.arrays + recurrent
+        return [x for cache in self.caches for x in cache.arrays] + self._states.arrays
 
     @property
     def nbytes(self) -> int:
@@ -69,7 +67,8 @@ class ModelRunner:
 
     def expect(self, seqs: Collection[Sequence]) -> None:
         """Takes the running sequences whenever some join, so that the cache can size itself."""
-        self.cache.expect(seqs)
+        for cache in self.caches:
+            cache.expect(seqs)
 
     def rows(self, tokens: int) -> int:
         """Returns the rows that a decode pass computes for this many tokens, with its padding."""
@@ -81,48 +80,51 @@ class ModelRunner:
             self.network.projections.refresh()
             self.compiled.refresh()
         if prefix not in self._prefilled:
-            self._prefilled[prefix] = _PrefillState(
-                *self._prefix_cache.find(prefix.prompt.ids[:-1], prefix.prompt.images)
-            )
-        return self._prefilled[prefix].length
+            past = self._prefix_cache.find(prefix.prompt.ids[:-1], prefix.prompt.images)
+            self._prefilled[prefix] = _PrefillState(past)
+        return self._prefilled[prefix].past.length
 
     def prefill(self, chunks: list[tuple[Prefix, int]]) -> None:
         """Prefills the next `count` tokens of each `(prefix, count)`, in one forward pass."""
         entries = [self._prefilled[prefix] for prefix, _ in chunks]
-        spans = [Span(p.prompt, e.length, n) for (p, n), e in zip(chunks, entries, strict=True)]
+        pasts = [entry.past for entry in entries]
+        spans = [Span(p.prompt, x.length, n) for (p, n), x in zip(chunks, pasts, strict=True)]
         ids = [token for s in spans for token in s.prompt.ids[s.start : s.start + s.length]]
-        layout = _Prefill(spans, entries)
-        hidden = self.network.hidden(mx.array(ids), layout, mx.array(layout.ends) - 1)
+        last = mx.array(np.cumsum([count for _, count in chunks], dtype=np.int32) - 1)
+        hidden = self.network.hidden(mx.array(ids), Prefill(spans, pasts), last)
 
-        for entry, span in zip(entries, spans, strict=True):
-            entry.length += span.length
-        whole = [n for n, (prefix, _) in enumerate(chunks) if entries[n].length == prefix.length]
-        if whole:
-            self.cache.add_prompts({chunks[n][0]: entries[n].past for n in whole})
+        if whole := [n for n, (p, _) in enumerate(chunks) if pasts[n].length == p.length]:
+            for cache in self.caches:
+                cache.add_prompts({chunks[n][0]: pasts[n].kv for n in whole})
             for n, logits in zip(whole, self.network.head(hidden[mx.array(whole)]), strict=True):
-                entries[n].past, entries[n].logits = {}, logits
+                self._states.add_prompt(chunks[n][0], pasts[n].states)
+                pasts[n].kv, pasts[n].states, entries[n].logits = {}, {}, logits
         self._wait_for_readers()
-        mx.eval(self.arrays, [(entry.past, entry.logits) for entry in entries])
+        mx.eval(self.arrays, [(entry.past.arrays, entry.logits) for entry in entries])
 
     def first_logits(self, prefix: Prefix) -> mx.array:
         logits = self._prefilled[prefix].logits
         assert logits is not None
         return logits
 
-    def decode(self, inputs: list[DecodeInput], ids: mx.array) -> mx.array:
-        """Launches a pass on the inputs' tokens, concatenated in `ids`. Returns lazy logits."""
-        self._gather_states([item.seq for item in inputs])
+    def decode(self, inputs: list[DecodeInput], ids: mx.array, is_draft: bool = False) -> mx.array:
+        """Launches a pass on the inputs' tokens, concatenated in `ids`. Returns lazy logits.
+
+        A sequence's next pass may start at any of these tokens but its first. If this one
+        `is_draft`, it may start at the first too.
+        """
         spans = [Span(x.seq.prefix.prompt, x.seq.prefix.length + x.start, x.count) for x in inputs]
         tokens, rows = len(ids), self.rows(len(ids))
         if rows > tokens:
             spans.append(Span(spans[-1].prompt, spans[-1].start, rows - tokens))
             ids = ids[mx.array(np.arange(rows, dtype=np.int32) % tokens)]
-        embedded = self.network.embed(ids, spans)
-        if isinstance(self.cache, SlotCache):
-            hidden = self.network.decode(embedded, self.cache.attention(inputs), self._recur)
+        given = self.network.inputs(ids, spans)
+        states = self._states.begin_pass(inputs, self.rows(len(inputs)), rows, is_draft)
+        if self.compiled:
+            hidden = self.compiled(given, inputs, states)
         else:
-            assert self.compiled
-            hidden = self.compiled(embedded, self.cache.begin_pass(inputs, rows))
+            attend = by_layer((cache.layers, cache.attention(inputs)) for cache in self._slots)
+            hidden = self.network.decode(given, attend, states.recur)
         self._wait_for_readers()  # meanwhile the last pass's head keeps the device busy
         mx.async_eval(hidden, self.arrays)
         self._readers = [hidden]
@@ -130,16 +132,20 @@ class ModelRunner:
 
     def release(self, seq: Sequence) -> None:
         """Frees a finished sequence's KV, after adding it to the prefix cache if requested."""
-        if seq.request.cache_prefix and seq.ids and self.can_roll_back:
-            past, prompt = self.cache.read(seq), seq.prefix.prompt
-            self._prefix_cache.add(prompt.ids + tuple(seq.ids[:-1]), prompt.images, past)
-            self._readers += [x for kv in past.values() for x in kv]
-        self.cache.release(seq)
+        if seq.request.cache_prefix and seq.ids and self._prefix_cache.limit:
+            count, states = self._states.read(seq) if self.is_recurrent else (len(seq.ids) - 1, {})
+            kv = {n: x for cache in self.caches for n, x in cache.read(seq, count).items()}
+            past, prompt = Past(seq.prefix.length + count, kv, states), seq.prefix.prompt
+            self._prefix_cache.add(prompt.ids + tuple(seq.ids[:count]), prompt.images, past)
+            self._readers += past.arrays
+        for owner in (seq,) if seq.prefix.seqs else (seq, seq.prefix):
+            self._states.release(owner)
+            for cache in self.caches:
+                cache.release(owner)
         if not seq.prefix.seqs:
-            self.cache.release(seq.prefix)
             self._prefilled.pop(seq.prefix, None)
         if not self._prefilled:
-            self._states, self._state_seqs, self._readers = {}, [], []
+            self._readers = []
 
     def reset_prefix_cache(self) -> None:
         self._prefix_cache.clear()
@@ -149,76 +155,26 @@ class ModelRunner:
         mx.eval(self._readers)
         self._readers = []
 
-    def _recur(self, layer: int, run: RunRecurrent) -> mx.array:
-        return run(lambda x: x[:, None], self._states[layer])[:, 0]
 
-    def _gather_states(self, seqs: list[Sequence]) -> None:
-        """Rebuilds the recurrent layers' batched states for the sequences that are running.
-
-        Continuing sequences keep their order. New ones come last, and start from their prompt's
-        state.
-        """
-        if self.can_roll_back or seqs == self._state_seqs:
-            return
-        staying = [self._state_seqs.index(seq) for seq in seqs if seq in self._state_seqs]
-        joining = [self._prefilled[seq.prefix].states for seq in seqs[len(staying) :]]
-        for layer in self._prefilled[seqs[0].prefix].states:
-            parts = [states[layer].cache for states in joining]
-            if staying:
-                parts.insert(0, [x[mx.array(staying)] for x in self._states[layer].cache])
-            state = self._states[layer] = ArraysCache(2)
-            state.cache = [mx.concatenate(list(x)) for x in zip(*parts, strict=True)]
-        self._state_seqs = seqs
+def _by_kind(layers: list[AttentionLayer]) -> list[list[AttentionLayer]]:
+    """Groups the layers that can share a cache's bookkeeping."""
+    kinds = defaultdict(list)
+    for layer in layers:
+        kinds[layer.scoring.window, layer.kv_heads, layer.key_size, layer.dtypes].append(layer)
+    return list(kinds.values())
 
 
-def _paged_cache(network: PackedModel, kv_bits: int | None) -> PagedCache | None:
-    """Returns a paged cache if the kernel takes this model's attention. It evaluates no pass."""
-    kinds = {}
-
-    def attend(layer: int, q: mx.array, k: mx.array, v: mx.array, *_: object) -> mx.array:
-        kinds[layer] = q.shape[1], (k.shape[1:], v.shape[1:]), (q.dtype, k.dtype, v.dtype)
-        return q
-
-    embedded = network.embed(mx.array([0]), [Span(Prompt((0,), ""), 0, 1)])
-    network.decode(embedded, attend, lambda _, run: run(lambda x: x[None], None)[0])
-    if len(set(kinds.values())) != 1:
-        return None
-    heads, shapes, dtypes = next(iter(kinds.values()))
-    (kv_heads, size), is_uniform = shapes[0], len(set(shapes)) == len(set(dtypes)) == 1
-    stored = KVFormat(dtypes[0], size, kv_bits or 0)
-    if not is_uniform:
-        dispatch.decline("attention", "queries, keys and values of different types or sizes")
-    elif attention.has_kernel(stored, heads // kv_heads):
-        return PagedCache(stored, kv_heads, kinds)
-    return None
-
-
-class _Prefill:
-    """A prefill pass's layout: each chunk attends to itself and to its prompt's earlier chunks."""
-
-    def __init__(self, spans: list[Span], entries: list[_PrefillState]) -> None:
-        self.spans = spans
-        self.ends = list(itertools.accumulate(span.length for span in spans))
-        self._parts = [
-            (slice(end - span.length, end), entry)
-            for span, end, entry in zip(spans, self.ends, entries, strict=True)
-        ]
-
-    def attend(
-        self, layer: int, q: mx.array, k: mx.array, v: mx.array, scale: float, window: int | None
-    ) -> mx.array:
-        outputs = []
-        for tokens, entry in self._parts:
-            kv = [k[tokens], v[tokens]]
-            if layer in entry.past:
-                kv = [mx.concatenate(list(x)) for x in zip(entry.past[layer], kv, strict=True)]
-            entry.past[layer] = kv
-            queries, keys, values = (x.swapaxes(0, 1)[None] for x in (q[tokens], *kv))
-            outputs.append(causal_attention(queries, keys, values, scale, window)[0].swapaxes(0, 1))
-        return mx.concatenate(outputs)
-
-    def recur(self, layer: int, run: RunRecurrent) -> mx.array:
-        def through(tokens: slice, entry: _PrefillState) -> mx.array:
-            return run(lambda x: x[None, tokens], entry.states.setdefault(layer, ArraysCache(2)))[0]
-
-        return mx.concatenate([through(*part) for part in self._parts])
+def _paged_caches(
+    kinds: list[list[AttentionLayer]], kv_bits: int | None
+) -> list[PagedCache] | None:
+    """Returns None unless the kernel takes every layer's attention."""
+    caches = []
+    for layers in kinds:
+        if any(len(x.dtypes) > 1 or x.key_size != x.value_size for x in layers):
+            dispatch.decline("attention", "queries, keys and values of different types or sizes")
+            return None
+        stored = KVFormat(next(iter(layers[0].dtypes)), layers[0].key_size, kv_bits or 0)
+        if not all(attention.has_kernel(stored, x.heads // x.kv_heads, x.scoring) for x in layers):
+            return None
+        caches.append(PagedCache(layers, stored))
+    return caches

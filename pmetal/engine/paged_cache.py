@@ -12,10 +12,13 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from pmetal.engine.prefix_cache import KVByLayer
 from pmetal.engine.sequence import DecodeInput, Prefix, Sequence
+from pmetal.engine.sliding_window import completion_positions, first_kept, prompt_positions
+from pmetal.models.layout import AttentionLayer
+from pmetal.models.prefill import KVByLayer
 from pmetal.ops.attention import MOST_SEGMENTS, PAGE, paged_attention
 from pmetal.ops.kv_format import KVFormat
+from pmetal.ops.scoring import Scoring
 
 # A new pool has room for this many tokens of each completion. Most stop well before their limit.
 _TYPICAL_TOKENS = 512
@@ -31,6 +34,10 @@ class PagedPass(NamedTuple):
     table: mx.array  # as `paged_attention` takes it
     targets: list[mx.array]  # for each segment, where each row's record goes
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *map(len, next(iter(self.pools.values()))), self.table.shape[1]
+
 
 class PagedCache:
     """Stores KV in pages of `PAGE` tokens. A prompt's sequences share its pages.
@@ -38,10 +45,12 @@ class PagedCache:
     A segment's first page belongs to nobody. Rows that have nothing for that segment write there.
     """
 
-    def __init__(self, stored: KVFormat, kv_heads: int, layers: Collection[int]) -> None:
-        self.format, self._kv_heads = stored, kv_heads
-        self.pools: Pools = {layer: [] for layer in layers}
+    def __init__(self, layers: list[AttentionLayer], stored: KVFormat) -> None:
+        self.layers, self.format = layers, stored
+        self._kv_heads, self._window = layers[0].kv_heads, layers[0].scoring.window
+        self.pools: Pools = {layer.index: [] for layer in layers if layer.has_kv}
         self._pages: dict[Prefix | Sequence, list[int]] = {}
+        self._dropped: dict[Prefix | Sequence, int] = {}  # positions that have left the window
         self._free: list[int] = []
         self._sizes: list[int] = []  # each segment's pages
         self._typical = self._most = 0  # pages that the running sequences may need
@@ -53,31 +62,32 @@ class PagedCache:
 
     def expect(self, seqs: Collection[Sequence]) -> None:
         """Notes which sequences are running, for the size of the next segment."""
-        prompts = sum(_pages_for(prefix.length) for prefix in {seq.prefix for seq in seqs})
-        limits = [seq.request.max_tokens for seq in seqs]
+        prompts = sum(_pages_for(self._kept(prefix)) for prefix in {seq.prefix for seq in seqs})
+        limits = [completion_positions(seq.request.max_tokens, self._window) for seq in seqs]
         self._most = prompts + sum(map(_pages_for, limits))
         self._typical = prompts + sum(_pages_for(min(n, _TYPICAL_TOKENS)) for n in limits)
 
     def add_prompts(self, prompts: Mapping[Prefix, KVByLayer]) -> None:
         for prefix, past in prompts.items():
-            self._extend(prefix, prefix.length)
-            targets = self._targets(self._places(prefix, prefix.length))
-            for layer, (k, v) in past.items():
-                _write(self.pools[layer], targets, self.format.pack(k, v))
+            self._extend(prefix, self._kept(prefix))
+            targets = self._targets(self._places(prefix, self._kept(prefix)))
+            for layer, segments in self.pools.items():
+                _write(segments, targets, self.format.pack(*past[layer]))
 
     def begin_pass(self, inputs: list[DecodeInput], rows: int) -> PagedPass:
         """Takes pages for the inputs' tokens. Rows beyond those tokens are padding."""
-        for item in inputs:
-            self._extend(item.seq, item.start + item.count)
+        starts = [item.start - self._slide(item) for item in inputs]
+        for item, start in zip(inputs, starts, strict=True):
+            self._extend(item.seq, start + item.count)
         pages = [self._pages[item.seq.prefix] + self._pages[item.seq] for item in inputs]
         width = _NARROWEST_TABLE
         while width < max(map(len, pages)):
             width *= 4
         table, places = np.zeros((rows, 2 + width), np.int32), np.zeros(rows, np.int32)
         table[:, :2], row = 1, 0
-        for item, used in zip(inputs, pages, strict=True):
-            for at in range(item.start, item.start + item.count):
-                table[row, : 2 + len(used)] = item.seq.prefix.length, at + 1, *used
+        for item, start, used in zip(inputs, starts, pages, strict=True):
+            for at in range(start, start + item.count):
+                table[row, : 2 + len(used)] = self._kept(item.seq.prefix), at + 1, *used
                 places[row] = self._pages[item.seq][at // PAGE] * PAGE + at % PAGE
                 row += 1
         return PagedPass(self.pools, mx.array(table), self._targets(places))
@@ -85,21 +95,22 @@ class PagedCache:
     def attend(
         self,
         paged: PagedPass,
-        layer: int,
+        layer: AttentionLayer,
         q: mx.array,
         k: mx.array,
         v: mx.array,
-        scale: float,
-        window: int | None,
+        scoring: Scoring,
     ) -> mx.array:
         """Writes a layer's new keys and values into `paged.pools`, and then attends."""
-        _write(paged.pools[layer], paged.targets, self.format.pack(k, v))
-        return paged_attention(q, paged.pools[layer], paged.table, self.format, scale, window)
+        if layer.has_kv:
+            _write(paged.pools[layer.index], paged.targets, self.format.pack(k, v))
+        return paged_attention(q, paged.pools[layer.source], paged.table, self.format, scoring)
 
-    def read(self, seq: Sequence) -> KVByLayer:
-        """Returns a copy of the KV of the sequence's prompt, and of all its tokens but the last."""
-        own = self._places(seq, len(seq.ids) - 1)
-        targets = self._targets(np.concatenate([self._places(seq.prefix, seq.prefix.length), own]))
+    def read(self, seq: Sequence, count: int) -> KVByLayer:
+        """Returns a copy of the KV of the sequence's prompt, and of its first `count` tokens."""
+        prompt = self._places(seq.prefix, self._kept(seq.prefix))
+        own = self._places(seq, count - self._dropped.get(seq, 0))
+        targets = self._targets(np.concatenate([prompt, own])[-(self._window or 0) :])
         past = {}
         for layer, segments in self.pools.items():
             records = segments[0][targets[0]]
@@ -111,9 +122,24 @@ class PagedCache:
 
     def release(self, owner: Prefix | Sequence) -> None:
         self._free += self._pages.pop(owner, [])
+        self._dropped.pop(owner, None)
         if self._sizes and not self._pages:
             self._last_size = len(self._free)
             self.pools, self._free, self._sizes = {layer: [] for layer in self.pools}, [], []
+
+    def _kept(self, prefix: Prefix) -> int:
+        return prompt_positions(prefix.length, self._window)
+
+    def _slide(self, item: DecodeInput) -> int:
+        """Frees the pages that have left the window. Returns the positions dropped in all."""
+        dropped = self._dropped.get(item.seq, 0)
+        if (first := first_kept(item, self._window)) <= dropped:
+            return dropped
+        pages, count = self._pages.setdefault(item.seq, []), (first - dropped) // PAGE
+        self._free += pages[:count]
+        del pages[:count]
+        self._dropped[item.seq] = first
+        return first
 
     def _extend(self, owner: Prefix | Sequence, tokens: int) -> None:
         pages = self._pages.setdefault(owner, [])

@@ -5,11 +5,9 @@ from collections.abc import Hashable
 
 import mlx.core as mx
 
+from pmetal.models.prefill import Past
 from pmetal.records import ImageSource, image_key, shared_length
 
-KVByLayer = dict[
-    int, list[mx.array]
-]  # by layer: keys and values, each [length, kv heads, head size]
 _Key = tuple[tuple[int, ...], tuple[Hashable, ...]]  # a sequence's ids, and its images' keys
 
 
@@ -20,29 +18,28 @@ class PrefixCache:
     """
 
     def __init__(self, limit_bytes: float) -> None:
-        self._limit = limit_bytes
-        self._entries: OrderedDict[_Key, KVByLayer] = OrderedDict()
+        self.limit = limit_bytes
+        self._entries: OrderedDict[_Key, Past] = OrderedDict()
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for past in self._entries.values() for kv in past.values() for x in kv)
+        return sum(x.nbytes for past in self._entries.values() for x in past.arrays)
 
-    def add(self, ids: tuple[int, ...], images: tuple[ImageSource, ...], past: KVByLayer) -> None:
+    def add(self, ids: tuple[int, ...], images: tuple[ImageSource, ...], past: Past) -> None:
         """Stores a sequence's KV, replacing any entry that is a prefix of it."""
-        mx.async_eval(past)
+        mx.async_eval(past.arrays)
         for earlier in [key for key in self._keys_for(images) if ids[: len(key[0])] == key[0]]:
             del self._entries[earlier]
         self._entries[ids, tuple(map(image_key, images))] = past
-        while self.nbytes > self._limit:
+        while self.nbytes > self.limit:
             self._entries.popitem(last=False)
 
-    def find(self, ids: tuple[int, ...], images: tuple[ImageSource, ...]) -> tuple[int, KVByLayer]:
-        """Returns the length and the KV of the longest cached prefix of `ids`."""
+    def find(self, ids: tuple[int, ...], images: tuple[ImageSource, ...]) -> Past:
+        """Returns the longest prefix of `ids` that an entry can give."""
         shared = {key: shared_length(ids, key[0]) for key in self._keys_for(images)}
-        if not (length := max(shared.values(), default=0)):
-            return 0, {}
-        past = self._entries[max(shared, key=shared.__getitem__)]
-        return length, {layer: [x[:length] for x in kv] for layer, kv in past.items()}
+        longest_first = sorted(filter(shared.get, shared), key=shared.__getitem__, reverse=True)
+        pasts = (self._entries[key].up_to(shared[key]) for key in longest_first)
+        return next(filter(None, pasts), Past())
 
     def clear(self) -> None:
         self._entries.clear()

@@ -1,9 +1,11 @@
 """Decides which sequences run, and which prompt tokens are prefilled next. It holds no tensors."""
 
 from collections import deque
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from pmetal.engine.sequence import Prefix, Request, Sequence
+from pmetal.engine.sliding_window import completion_positions, prompt_positions
 from pmetal.records import Prompt
 
 
@@ -13,11 +15,23 @@ class Budget:
 
     max_seqs: int = 128
     kv_bytes: float = float("inf")
-    token_bytes: float = 0  # KV bytes for one token
+    # KV bytes for one token, by the layers' sliding window; None for those that have none.
+    token_bytes: Mapping[int | None, float] = field(default_factory=dict)
     seq_bytes: float = 0  # a sequence's fixed cost: its logits and recurrent state
     prefill_tokens: int = 512  # per pass; a much longer pass could trip macOS's GPU watchdog
     prefix_cache_bytes: float = 2**28  # the prefix cache's limit
     max_model_len: int = 2**62  # the model's context: the most tokens of a prompt and a completion
+
+
+def kv_bytes(
+    token_bytes: Mapping[int | None, float], prompts: tuple[int, int], completions: tuple[int, int]
+) -> float:
+    """The KV cache's size. `prompts` and `completions` are each a number and a length."""
+    return sum(
+        each * prompts[0] * prompt_positions(prompts[1], window)
+        + each * completions[0] * completion_positions(completions[1], window)
+        for window, each in token_bytes.items()
+    )
 
 
 class Scheduler:
@@ -68,7 +82,8 @@ class Scheduler:
         prefixes = {seq.prefix for seq in seqs} | {
             p for p in self._prefixes.values() if p.num_computed
         }
-        tokens = len(prefixes) * max(prefix.length for prefix in prefixes)
-        tokens += len(seqs) * max(seq.request.max_tokens for seq in seqs)
-        size = tokens * self.budget.token_bytes + len(seqs) * self.budget.seq_bytes
+        prompts = len(prefixes), max(prefix.length for prefix in prefixes)
+        completions = len(seqs), max(seq.request.max_tokens for seq in seqs)
+        size = kv_bytes(self.budget.token_bytes, prompts, completions)
+        size += len(seqs) * self.budget.seq_bytes
         return len(seqs) <= self.budget.max_seqs and size <= self.budget.kv_bytes

@@ -4,11 +4,13 @@ from collections.abc import Collection, Hashable, Mapping
 
 import mlx.core as mx
 
-from pmetal.engine.prefix_cache import KVByLayer
 from pmetal.engine.sequence import DecodeInput, Prefix, Sequence
+from pmetal.engine.sliding_window import completion_positions, first_kept, prompt_positions
 from pmetal.errors import InputError
-from pmetal.models.packed import Attend
+from pmetal.models.layout import Attend, AttentionLayer
+from pmetal.models.prefill import KVByLayer
 from pmetal.ops.kv_format import group_size
+from pmetal.ops.scoring import Scoring
 from pmetal.ops.slot_attention import KV, SlotTable, Stored, slot_attention
 
 _GROWTH = 64  # the positions that a new sequence's slot starts with
@@ -21,8 +23,10 @@ class SlotCache:
     them. So a freed slot is kept for the next owner, unless half are free or memory is short.
     """
 
-    def __init__(self, bits: int | None) -> None:
+    def __init__(self, layers: list[AttentionLayer], bits: int | None) -> None:
+        self.layers, self._window = layers, layers[0].scoring.window
         self._prefixes, self._suffixes = _Slots(bits), _Slots(bits)
+        self._dropped: dict[Prefix | Sequence, int] = {}  # positions that have left the window
         self._allowed = 0  # the most tokens that the scheduler has found room for at once
 
     @property
@@ -31,49 +35,76 @@ class SlotCache:
 
     def expect(self, seqs: Collection[Sequence]) -> None:
         prefixes = {seq.prefix for seq in seqs}
-        tokens = len(prefixes) * max(prefix.length for prefix in prefixes)
-        tokens += len(seqs) * max(seq.request.max_tokens for seq in seqs)
+        tokens = len(prefixes) * max(map(self._kept, prefixes))
+        tokens += len(seqs) * max(map(self._limit, seqs))
         self._allowed = max(self._allowed, tokens)
 
     def add_prompts(self, prompts: Mapping[Prefix, KVByLayer]) -> None:
-        self._reserve(self._prefixes, {prefix: prefix.length for prefix in prompts})
+        self._reserve(self._prefixes, {prefix: self._kept(prefix) for prefix in prompts})
         for prefix, past in prompts.items():
-            slots = mx.full(prefix.length, self._prefixes.slots[prefix], mx.int32)
-            for layer, (k, v) in past.items():
-                self._prefixes.write(layer, slots, mx.arange(prefix.length), k, v)
+            positions = mx.arange(self._kept(prefix))
+            slots = mx.full(len(positions), self._prefixes.slots[prefix], mx.int32)
+            for index in (layer.index for layer in self.layers if layer.has_kv):
+                self._prefixes.write(index, slots, positions, *past[index])
 
     def attention(self, inputs: list[DecodeInput]) -> Attend:
         """Returns a pass's attention, which also stores the pass's keys and values."""
         prefixes, suffixes = self._prefixes, self._suffixes
-        self._reserve(suffixes, {item.seq: _room(item) for item in inputs})
+        self._slide(inputs)
+        ends = {x.seq: x.start + x.count - self._dropped.get(x.seq, 0) for x in inputs}
+        self._reserve(suffixes, {seq: _room(end, self._limit(seq)) for seq, end in ends.items()})
         seqs = [item.seq for item in inputs for _ in range(item.count)]
-        at = [item.start + offset for item in inputs for offset in range(item.count)]
+        at = [ends[item.seq] + offset for item in inputs for offset in range(-item.count, 0)]
         prompt = SlotTable(
-            [prefixes.slots[seq.prefix] for seq in seqs], [seq.prefix.length for seq in seqs]
+            [prefixes.slots[seq.prefix] for seq in seqs], [self._kept(seq.prefix) for seq in seqs]
         )
         own = SlotTable([suffixes.slots[seq] for seq in seqs], [position + 1 for position in at])
         where = mx.array(own.slots), mx.array(at)
 
         def attend(
-            layer: int, q: mx.array, k: mx.array, v: mx.array, scale: float, window: int | None
+            layer: AttentionLayer, q: mx.array, k: mx.array, v: mx.array, scoring: Scoring
         ) -> mx.array:
-            written = suffixes.write(layer, *where, k, v)
-            return slot_attention(q, prefixes.layers[layer], prompt, written, own, scale, window)
+            if layer.has_kv:
+                suffixes.write(layer.index, *where, k, v)
+            before, written = prefixes.layers[layer.source], suffixes.layers[layer.source]
+            return slot_attention(q, before, prompt, written, own, scoring)
 
         return attend
 
-    def read(self, seq: Sequence) -> KVByLayer:
-        """Returns a copy of the KV of the sequence's prompt, and of all its tokens but the last."""
+    def read(self, seq: Sequence, count: int) -> KVByLayer:
+        """Returns a copy of the KV of the sequence's prompt, and of its first `count` tokens."""
         past = {}
         for layer in self._prefixes.layers:
-            parts = [self._prefixes.read(layer, seq.prefix, seq.prefix.length)]
-            if len(seq.ids) > 1:
-                parts.append(self._suffixes.read(layer, seq, len(seq.ids) - 1))
-            past[layer] = [mx.contiguous(mx.concatenate(list(x))) for x in zip(*parts, strict=True)]
+            parts = [self._prefixes.read(layer, seq.prefix, self._kept(seq.prefix))]
+            if count:
+                parts.append(self._suffixes.read(layer, seq, count - self._dropped.get(seq, 0)))
+            both = (mx.concatenate(list(x)) for x in zip(*parts, strict=True))
+            past[layer] = [mx.contiguous(x[-(self._window or 0) :]) for x in both]
         return past
 
     def release(self, owner: Prefix | Sequence) -> None:
         (self._prefixes if isinstance(owner, Prefix) else self._suffixes).release(owner)
+        self._dropped.pop(owner, None)
+
+    def _kept(self, prefix: Prefix) -> int:
+        return prompt_positions(prefix.length, self._window)
+
+    def _limit(self, seq: Sequence) -> int:
+        return completion_positions(seq.request.max_tokens, self._window)
+
+    def _slide(self, inputs: list[DecodeInput]) -> None:
+        """Moves what is still in the window to the start of its slot."""
+        moves: list[tuple[int, int, int]] = []  # a slot, a new position and the old one
+        for item in inputs:
+            first, dropped = first_kept(item, self._window), self._dropped.get(item.seq, 0)
+            if first > dropped:
+                self._dropped[item.seq] = first
+                slot = self._suffixes.slots[item.seq]
+                moves += [(slot, at - first, at - dropped) for at in range(first, item.start)]
+        if moves:
+            owners, new, old = mx.array(moves).T
+            for stored in self._suffixes.arrays:
+                stored[owners, :, new] = stored[owners, :, old]
 
     def _reserve(self, slots: "_Slots", room: Mapping[Hashable, int]) -> None:
         other = self._suffixes if slots is self._prefixes else self._prefixes
@@ -85,12 +116,12 @@ class SlotCache:
         slots.assign()
 
 
-def _room(item: DecodeInput) -> int:
+def _room(end: int, limit: int) -> int:
     """Returns the positions to reserve. They double, so copying costs O(1) for each token."""
     room = _GROWTH
-    while room < item.start + item.count:
+    while room < end:
         room *= 2
-    return min(room, item.seq.request.max_tokens)
+    return max(end, min(room, limit))
 
 
 class _Slots:
@@ -140,8 +171,8 @@ class _Slots:
 
     def write(
         self, layer: int, slots: mx.array, positions: mx.array, k: mx.array, v: mx.array
-    ) -> KV:
-        """Stores k and v, [tokens, kv heads, head size], and returns the whole layer."""
+    ) -> None:
+        """Stores k and v, each [tokens, kv heads, head size]."""
         group = group_size(k.shape[-1])
         if self.bits and k.shape[-1] % group:
             raise InputError(
@@ -154,7 +185,6 @@ class _Slots:
         kv = self.layers[layer]
         for stored, part in zip(kv.keys + kv.values, new[0] + new[1], strict=True):
             stored[slots, :, positions] = part
-        return kv
 
     def read(self, layer: int, owner: Hashable, length: int) -> list[mx.array]:
         """Returns an owner's keys and values, dequantised, each [length, kv heads, head size]."""

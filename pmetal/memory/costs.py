@@ -6,16 +6,18 @@ On a CPU the NumPy calls evaluate an adapter's training pass in turn, so there i
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 
-from pmetal.engine.scheduler import Budget
-from pmetal.memory.shape import BlockShape, ModelShape
+from pmetal.engine.scheduler import Budget, kv_bytes
+from pmetal.memory.shape import AttentionShape, BlockShape, ModelShape
 from pmetal.models.head import LOGIT_ROWS
-from pmetal.ops import device
+from pmetal.ops import device, gated_delta
 from pmetal.ops.attention import PAGE
-from pmetal.ops.causal import is_fused, unfused_scores
+from pmetal.ops.causal import TILE, is_fused, unfused_scores
 
 _FUSED_QUERIES = 1024  # the queries whose scores a fused backward pass is assumed to hold
+_STATE_INTERVAL = 4  # tokens between the states that the delta rule's kernel is assumed to keep
 # The most copies of a chunk of logits, and of all a micro-batch's logits.
 _LOGIT_COPIES, _LOGIT_COPIES_IN_TURN = (10, 5), (4, 2)
 
@@ -58,11 +60,11 @@ class UpdateCost:
         """Counts the forward and backward pass of a micro-batch with this many tokens."""
         model, batch = self.model, self.batch
         kept = [self._kept(block, tokens, recompute) for block in model.blocks]
-        scores = self._scores(tokens, is_kept=False)
+        scores = max((self._scores(x, tokens, is_kept=False) for x in model.attention), default=0)
         working = 0.8 * max(kept) + 2 * scores
         if not recompute:
             stored = sum(kept)
-        elif model.is_unbatched:  # it recomputes a whole sequence at a time
+        elif not model.is_packed:  # it recomputes a whole sequence at a time
             one = min(tokens, batch.prompt_tokens + batch.completion_tokens)
             stored = sum(self._kept(block, one, recompute) for block in model.blocks)
         else:
@@ -87,7 +89,7 @@ class UpdateCost:
         """Counts the activations that a block's forward pass saves for its backward pass."""
         model, prompt = self.model, self.batch.prompt_tokens
         seqs, padded = self._padded_shape(tokens)
-        positions = tokens + (seqs - 1) * prompt if model.is_unbatched else tokens
+        positions = tokens if model.is_packed else seqs * prompt + padded
         # The MLP saves three arrays of its inner size with our SwiGLU, and ten with GELU. A block
         # that is recomputed has all of its arrays alive beside their gradients.
         numbers = (3.75 if model.has_gelu else 2 if recompute else 1.5) * block.outputs
@@ -97,22 +99,25 @@ class UpdateCost:
             each += 3 * block.inputs
         if self.rank and self.has_dropout:
             each += (model.width + 1) * block.inputs  # the input after dropout, and the mask
-        if block.state:  # mlx-lm trains the recurrence a token at a time
-            return positions * each + 2.25 * 4 * block.state * (prompt + padded)
-        prompts = seqs * prompt * block.kv * model.width  # each sequence copies the prompt's KV
-        return positions * each + prompts + self._scores(tokens, is_kept=True)
+        kept = positions * each
+        if block.delta_heads:
+            kept += (prompt + padded) * _delta_rule_bytes(model, *block.delta_heads)
+        for layer in block.attention:  # each sequence copies the prompt's KV
+            kept += seqs * prompt * layer.kv * model.width + self._scores(layer, tokens, True)
+        return kept
 
-    def _scores(self, tokens: int, is_kept: bool) -> int:
+    def _scores(self, layer: AttentionShape, tokens: int, is_kept: bool) -> int:
         model, prompt, own = self.model, self.batch.prompt_tokens, self.batch.completion_tokens
         seqs, padded = self._padded_shape(tokens)
-        if _fuses_attention(model, own, prompt + own):
+        if _fuses_attention(model, layer, own, prompt + own):
             count = 0 if is_kept else min(prompt + padded, seqs * _FUSED_QUERIES) * (prompt + own)
-        elif model.is_unbatched:
+        elif not model.is_packed:
             count = (seqs * prompt + padded) * (prompt + own)
         else:
-            count = unfused_scores(prompt, prompt)
-            count += padded * unfused_scores(own, prompt + own) // own
-        return count * model.heads * model.width
+            count = unfused_scores(prompt, prompt, layer.scoring.window)
+            count += padded * unfused_scores(own, prompt + own, layer.scoring.window) // own
+        each = model.width + (4 if layer.scoring.cap else 0)  # the cap's input is float32
+        return count * layer.heads * (each + model.width * (layer.scoring.sinks is not None))
 
     def _padded_shape(self, tokens: int) -> tuple[int, int]:
         """Returns the most completions in a micro-batch, and their most tokens with padding."""
@@ -123,7 +128,7 @@ class UpdateCost:
 
     def _head(self, tokens: int) -> int:
         model = self.model
-        if model.is_unbatched:  # it holds all logits, the selected ones, and both gradients
+        if not model.is_packed:  # it holds all logits, the selected ones, and both gradients
             return 4 * 4 * tokens * model.vocab
         of_weight = 0 if self.rank else 2 * model.width * model.vocab
         return model.hidden * (4 * (6 if self._has_tiled_head() else 3) * tokens + of_weight)
@@ -137,11 +142,11 @@ class UpdateCost:
     def _is_in_turn(self) -> bool:
         """Says whether a CPU runs each layer through `adapted_linear` and our SwiGLU."""
         model = self.model
-        others = self.has_dropout, model.widens_adapter, model.has_gelu, model.is_unbatched
+        others = self.has_dropout, model.widens_adapter, model.has_gelu, not model.is_packed
         return bool(self.rank) and not any(others) and not device.on_gpu()
 
     def _has_tiled_head(self) -> bool:
-        return self.model.width == 2 and not (self.model.is_quantised or self.model.is_unbatched)
+        return self.model.width == 2 and self.model.is_packed and not self.model.is_quantised
 
 
 @dataclass(frozen=True)
@@ -155,18 +160,23 @@ class RolloutCost:
     sorts_logits: bool  # for top-k or top-p
     lag: int = 0  # with partial rollouts, the later steps whose sequences share the batch
 
-    def token_bytes(self) -> float:
-        return sum(model.kv_bytes(self.kv_bits) for model in self.models)
+    def token_bytes(self) -> dict[int | None, float]:
+        sizes: Counter[int | None] = Counter()
+        for model in self.models:
+            sizes.update(model.kv_bytes(self.kv_bits))
+        return dict(sizes)
 
     def seq_bytes(self) -> float:
         policy, batch = self.models[0], self.batch
         logits = 4 * policy.vocab * (8 if self.sorts_logits else 4)
-        scores = 3 * 4 * policy.heads * (batch.prompt_tokens + batch.completion_tokens)
+        heads = max((layer.heads for layer in policy.attention), default=0)
+        scores = 3 * 4 * heads * (batch.prompt_tokens + batch.completion_tokens)
         each: float = self.positions * (logits + scores + _activations(policy))
-        # A recurrent state is held three times: the prompt's, the old one and the new one.
-        each += 3 * 4 * sum(block.state for block in policy.blocks)
-        if policy.is_unbatched:  # each sequence copies the prompt's KV, in blocks of 256
-            each += (batch.prompt_tokens + 256) * policy.kv_bytes()
+        # A recurrent state is held twice, the old beside the new, and each prompt has one.
+        copies = 2 + 1 / batch.group_size
+        each += copies * sum(model.state_bytes for model in self.models)
+        if not policy.is_packed:  # each sequence copies the prompt's KV, in blocks of 256
+            each += (batch.prompt_tokens + 256) * sum(policy.kv_bytes().values())
         return each
 
     def storage(self, seqs: int) -> float:
@@ -175,8 +185,8 @@ class RolloutCost:
         prompts = min(seqs, batch.groups, math.ceil(seqs / batch.group_size) + 1)
         if self.lag:  # a long sequence keeps its prompt while the others' slots are refilled
             prompts = min(seqs + 1, batch.groups * (1 + self.lag))
-        tokens = prompts * batch.prompt_tokens + seqs * batch.completion_tokens
-        return tokens * self.token_bytes() + seqs * self.seq_bytes()
+        counts = (prompts, batch.prompt_tokens), (seqs, batch.completion_tokens)
+        return kv_bytes(self.token_bytes(), *counts) + seqs * self.seq_bytes()
 
     def paused(self, seqs: int) -> float:
         """Counts the unfinished sequences that partial rollouts keep through the other phases."""
@@ -185,21 +195,26 @@ class RolloutCost:
     def peak(self, seqs: int) -> int:
         policy, prompt = self.models[0], self.batch.prompt_tokens
         chunk = min(Budget.prefill_tokens, prompt * min(seqs, self.batch.groups))
-        prefill = chunk * _activations(policy) + (prompt + chunk) * policy.kv_bytes()
-        if not _fuses_attention(policy, min(chunk, prompt), prompt):
-            prefill += 3 * chunk * prompt * policy.heads * policy.width
-        if policy.is_unbatched:
+        prefill: float = chunk * _activations(policy)
+        prefill += kv_bytes(policy.kv_bytes(), (1, prompt), (chunk, 1))
+        unfused = (
+            layer.heads * min(prompt, (layer.scoring.window or prompt) + TILE)
+            for layer in policy.attention
+            if not _fuses_attention(policy, layer, min(chunk, prompt), prompt)
+        )
+        prefill += 3 * chunk * max(unfused, default=0) * policy.width
+        if not policy.is_packed:
             prefill += 3 * chunk * policy.vocab * policy.width
-        layers = max(1, sum(block.kv > 0 for block in policy.blocks))
+        layers = max(1, sum(layer.has_kv for layer in policy.attention))
         growing = self.storage(seqs) * min(0.25, 4 / layers)  # the layers that a resize is copying
         return int(self.storage(seqs) + max(prefill + self._spare_pages(seqs), growing))
 
     def _spare_pages(self, seqs: int) -> float:
         """A GPU's cache rounds prompts and completions up to pages, and its pool by a sixteenth."""
-        if not device.on_gpu() or self.models[0].is_unbatched:
+        if not device.on_gpu() or not self.models[0].is_packed:
             return 0
         owners = seqs + min(seqs, self.batch.groups * (1 + self.lag))
-        return (owners + 1) * PAGE * self.token_bytes() + self.storage(seqs) / 16
+        return (owners + 1) * PAGE * sum(self.token_bytes().values()) + self.storage(seqs) / 16
 
 
 def _activations(model: ModelShape) -> int:
@@ -207,7 +222,14 @@ def _activations(model: ModelShape) -> int:
     return max(4 * 4 * block.outputs for block in model.blocks)
 
 
-def _fuses_attention(model: ModelShape, queries: int, keys: int) -> bool:
-    return not model.is_unbatched and is_fused(
-        queries, keys, model.head_size, model.width, model.window
-    )
+def _fuses_attention(model: ModelShape, layer: AttentionShape, queries: int, keys: int) -> bool:
+    return model.is_packed and is_fused(queries, keys, layer.head_size, model.width, layer.scoring)
+
+
+def _delta_rule_bytes(model: ModelShape, heads: int, value_size: int, key_size: int) -> float:
+    """What the delta rule keeps of each token for its backward pass, all in float32."""
+    state = value_size * key_size
+    if not model.is_packed:  # mlx-lm trains it a token at a time
+        return 4 * heads * 2.25 * state
+    in_chunks = state / gated_delta.CHUNK + 8 * (value_size + key_size) + 8 * gated_delta.CHUNK
+    return 4 * heads * max(in_chunks, device.on_gpu() * state / _STATE_INTERVAL)

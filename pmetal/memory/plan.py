@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
-from pmetal.engine.scheduler import Budget
+from pmetal.engine.scheduler import Budget, kv_bytes
 from pmetal.memory.costs import RolloutCost, UpdateCost
 from pmetal.memory.shape import ModelShape, VisionShape
 from pmetal.models.head import LOGIT_ROWS
@@ -39,6 +39,7 @@ class Workload:
     model: ModelShape
     update: UpdateCost | None = None  # None if nothing is trained
     rollout: RolloutCost | None = None  # None if nothing is sampled
+    longest: int | None = None  # the most tokens in a sequence
     adapter_parameters: int = 0  # of a loaded adapter, which stays in float32 as the reference
     copies_weights: bool = False  # for the reference, when all weights are trained
     is_multi_turn: bool = False  # later turns can reuse the KV of earlier ones
@@ -59,6 +60,7 @@ class MemoryPlan:
     logit_rows: int  # the positions whose logits are computed together
     num_seqs: int  # how many sequences can run at once, if all reach the length limit
     parts: Mapping[str, int]  # bytes
+    longest: int | None = None  # the workload's
     fits: bool = True  # if false, this is the smallest possible plan
 
     @property
@@ -150,7 +152,9 @@ def _fit(workload: Workload, budget_bytes: int, held: dict[str, int], room: int)
 
     parts = {name: int(size) for name, size in (held | phases).items() if size}
     parts["buffer_cache"] = sum(_at_peak(parts).values()) // (device.CACHE_SHARE - 1)
-    return MemoryPlan(budget_bytes, budget, tokens, recompute, logit_rows, seqs, parts)
+    return MemoryPlan(
+        budget_bytes, budget, tokens, recompute, logit_rows, seqs, parts, workload.longest
+    )
 
 
 def _peak_with(workload: Workload, seqs: int) -> float:
@@ -194,8 +198,9 @@ def _prefix_cache_bytes(workload: Workload) -> int:
     if not (workload.rollout and workload.is_multi_turn):
         return 0
     batch = workload.rollout.batch
-    tokens = batch.groups * batch.group_size * (batch.prompt_tokens + batch.completion_tokens)
-    return int(min(tokens * workload.model.kv_bytes(), _PREFIX_CACHE_BYTES))
+    model, length = workload.model, batch.prompt_tokens + batch.completion_tokens
+    each = kv_bytes(model.kv_bytes(), (1, length), (0, 0)) + model.state_bytes
+    return int(min(batch.groups * batch.group_size * each, _PREFIX_CACHE_BYTES))
 
 
 def _choose_micro_batch(update: UpdateCost, room: int) -> tuple[int, bool]:

@@ -1,5 +1,7 @@
 """Reads a model's sizes from its config.json alone, so that planning needs no weights."""
 
+import math
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,26 +13,46 @@ from mlx_lm.utils import load_model
 
 from pmetal.config.sections import ModelSettings
 from pmetal.errors import InputError
+from pmetal.models.building import build_model
 from pmetal.models.config import Config, mlx_config, text_config
-from pmetal.models.families import can_pack, has_gelu
+from pmetal.models.corrections import correct_model, limited_to
+from pmetal.models.families import has_gelu
 from pmetal.models.files import read_config
-from pmetal.models.loading import LOAD_ERRORS, QLORA, build_model, check_rope_is_read
-from pmetal.models.lora import target_layers
+from pmetal.models.loading import LOAD_ERRORS, QLORA, check_rope_is_read
+from pmetal.models.lora import LoRAState, target_layers
+from pmetal.models.packed import PackedModel
+from pmetal.models.structure import Structure
+from pmetal.models.trial import choose_path
 from pmetal.ops import device
+from pmetal.ops.kv_format import group_size
+from pmetal.ops.scoring import Scoring
 
 _BITS_OF_METHOD = {"mxfp4": 4, "mxfp8": 8, "modelopt": 4, "compressed-tensors": 4}
 _GROUP_OF_MODE = {"affine": 64, "nvfp4": 16}
 
 
 @dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    head_size: int
+    kv: int  # the numbers in one token's keys and values
+    has_kv: bool  # if not, it reads an earlier layer's
+    scoring: Scoring
+
+
+_Mixers = tuple[tuple[AttentionShape, ...], int, tuple[int, ...] | None]  # of a BlockShape
+
+
+@dataclass(frozen=True)
 class BlockShape:
-    """The sizes of one decoder block, as counts of numbers for each token."""
+    """The sizes of one decoder block. `inputs` and `outputs` count numbers for each token."""
 
     inputs: int  # the numbers that its linear layers read
     outputs: int  # the numbers that they write
     linears: int
-    kv: int  # keys and values; 0 in a recurrent block
-    state: int  # the float32 recurrent state, for a whole sequence; 0 in an attention block
+    attention: tuple[AttentionShape, ...]
+    state_bytes: int  # its recurrent state, for a whole sequence
+    delta_heads: tuple[int, ...] | None  # the delta rule's state: heads, value size, key size
 
 
 @dataclass(frozen=True)
@@ -40,16 +62,13 @@ class ModelShape:
     width: int  # bytes of a float, in the type that will run
     hidden: int
     vocab: int
-    heads: int
-    head_size: int
-    window: int | None
     blocks: tuple[BlockShape, ...]
     parameters: int
     largest_tensor: int  # in parameters
     weight_bytes: int
     lora_parameters: int  # for each unit of rank
     is_quantised: bool
-    is_unbatched: bool  # the model takes the unbatched path
+    is_packed: bool  # if not, it takes the fallback path
     has_gelu: bool
     widens_adapter: bool  # the adapter is float32 in a 16-bit model, so it copies its inputs
 
@@ -61,22 +80,25 @@ class ModelShape:
         quantise: bool = False,
         vlm: bool = False,
         lora_targets: str | None = None,
+        longest: int | None = None,
     ) -> "ModelShape":
         config = mlx_config(read_config(folder), settings.model)
         model = _build(folder, config, settings, vlm)
         text = getattr(model, "language_model", model)
         shape = text_config(config) | vars(getattr(text, "args", text))
+        config = limited_to(config, longest)
+        is_packed, structure = vlm or choose_path(config).path == "packed", None
+        if is_packed and not vlm:
+            correct_model(model, config)
+            structure = PackedModel(model, LoRAState()).structure
         if config.get("tie_word_embeddings", shape.get("tie_word_embeddings")):
             text.pop("lm_head", None)  # some families build one, and drop it as they load
 
         modules = dict(model.named_modules())
-        vocab, hidden = max(
-            (m.weight.shape for m in modules.values() if isinstance(m, nn.Embedding)),
-            default=(shape.get("vocab_size", 0), shape.get("hidden_size", 0)),
-        )
-        heads = _first(shape, "num_attention_heads", "n_head", "n_heads") or max(1, hidden // 64)
-        head_size = _first(shape, "head_dim") or hidden // heads
-        kv = 2 * (_first(shape, "num_key_value_heads") or heads) * head_size
+        embeddings = [m.weight.shape for m in modules.values() if isinstance(m, nn.Embedding)]
+        # Of two that are as long, the wider has an input for each layer.
+        vocab, hidden = max(embeddings, key=lambda size: (size[0], -size[1]), default=(0, 0))
+        vocab, hidden = vocab or shape.get("vocab_size", 0), hidden or shape.get("hidden_size", 0)
         experts = _first(shape, "num_experts_per_tok", "moe_top_k", "top_k_experts") or 2
         dtype = _dtype(config, settings.dtype)
         width = 2 if "16" in dtype else 4
@@ -88,25 +110,41 @@ class ModelShape:
             for path, m in modules.items()
         }
         adapted = target_layers(model, model.layers, lora_targets)
+        blocks = (
+            BlockShape(
+                *_linear_sizes(block, experts),
+                *(_found(structure, n, width) if structure else _guessed(block, shape, hidden)),
+            )
+            for n, block in enumerate(model.layers)
+        )
         return cls(
-            *(width, hidden, vocab, heads, head_size),
-            window=_first(shape, "sliding_window") if shape.get("use_sliding_window", 1) else None,
-            blocks=tuple(_block(block, kv, experts) for block in model.layers),
+            *(width, hidden, vocab, tuple(blocks)),
             parameters=sum(tensors.values()),
             largest_tensor=max(tensors.values()),
             weight_bytes=int(sum(n * (packed.get(name) or width) for name, n in tensors.items())),
             lora_parameters=sum(_lora_parameters(modules[path].weight) for path in adapted),
             is_quantised=bool(scheme),
-            is_unbatched=not vlm and not can_pack(config),
+            is_packed=is_packed,
             has_gelu=has_gelu(config),
             widens_adapter=dtype == "float16" or (width == 2 and has_experts),
         )
 
-    def kv_bytes(self, bits: int | None = None) -> float:
-        """The KV cache's bytes for one token. Each quantised group has a scale and a bias."""
-        group = 64 if self.head_size % 64 == 0 else 32
-        each = bits / 8 + 2 * self.width / group if bits and not self.is_unbatched else self.width
-        return sum(block.kv for block in self.blocks) * each
+    @property
+    def attention(self) -> list[AttentionShape]:
+        return [layer for block in self.blocks for layer in block.attention]
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(block.state_bytes for block in self.blocks)
+
+    def kv_bytes(self, bits: int | None = None) -> dict[int | None, float]:
+        """The KV cache's bytes for one token, by the layers' sliding window."""
+        sizes: dict[int | None, float] = defaultdict(float)
+        for layer in self.attention:
+            factors = 2 * self.width / group_size(layer.head_size)  # a scale and a bias
+            each = bits / 8 + factors if bits and self.is_packed else self.width
+            sizes[layer.scoring.window] += layer.has_kv * layer.kv * each
+        return dict(sizes)
 
 
 @dataclass(frozen=True)
@@ -196,7 +234,7 @@ def _lora_parameters(weight: mx.array) -> int:
     return weight.size // (outputs * inputs) * (outputs + inputs)
 
 
-def _block(block: nn.Module, kv: int, experts: int) -> BlockShape:
+def _linear_sizes(block: nn.Module, experts: int) -> tuple[int, int, int]:
     inputs = outputs = linears = 0
     for layer in block.modules():
         if isinstance(layer, nn.Linear | SwitchLinear):
@@ -204,8 +242,30 @@ def _block(block: nn.Module, kv: int, experts: int) -> BlockShape:
             outputs += uses * layer.weight.shape[-2]
             inputs += uses * layer.weight.shape[-1]
             linears += uses
+    return inputs, outputs, linears
+
+
+def _found(structure: Structure, block: int, width: int) -> _Mixers:
+    attention = tuple(
+        AttentionShape(
+            x.heads, x.key_size, x.kv_heads * (x.key_size + x.value_size), x.has_kv, x.scoring
+        )
+        for x in structure.attention
+        if x.block == block
+    )
+    shapes = [layer.shape for layer in structure.recurrent if layer.block == block]
+    # The delta rule's state has three axes and is float32. A convolution's has the model's type.
+    state_bytes = sum(math.prod(shape) * (4 if len(shape) == 3 else width) for shape in shapes)
+    return attention, state_bytes, next((shape for shape in shapes if len(shape) == 3), None)
+
+
+def _guessed(block: nn.Module, shape: Config, hidden: int) -> _Mixers:
+    """For a model that is not packed, or has a vision tower, from the usual keys of a config."""
     mixer = block.get("linear_attn")
     if all(hasattr(mixer, name) for name in ("num_v_heads", "head_k_dim", "head_v_dim")):
-        state = mixer.num_v_heads * mixer.head_k_dim * mixer.head_v_dim
-        return BlockShape(inputs, outputs, linears, 0, state)
-    return BlockShape(inputs, outputs, linears, kv, 0)
+        state = mixer.num_v_heads, mixer.head_v_dim, mixer.head_k_dim
+        return (), 4 * math.prod(state), state
+    heads = _first(shape, "num_attention_heads", "n_head", "n_heads") or max(1, hidden // 64)
+    head_size = _first(shape, "head_dim") or hidden // heads
+    kv = 2 * (_first(shape, "num_key_value_heads") or heads) * head_size
+    return (AttentionShape(heads, head_size, kv, True, Scoring(1.0)),), 0, None

@@ -34,10 +34,30 @@ def correct_model(model: nn.Module, config: Config) -> list[str]:
             ignored.add("sliding_window")
         if attention and _correct_rope(attention, rope, settings):
             ignored.add("rope_scaling")
-    if ropes[0]["rope_type"] == "longrope":
+    if ropes[0]["rope_type"] == "longrope" and not _is_short(ropes[0], settings):
         decoder.short_context = ropes[0][ORIGINAL_CONTEXT]
         _override_call(decoder, _call_with_longrope)
     return sorted(ignored)
+
+
+def limited_to(config: Config, tokens: int | None) -> Config:
+    """Returns the config of a model that computes the same on sequences of up to `tokens`.
+
+    LongRoPE changes its factors for a whole sequence once that outgrows the original context, which
+    packed tokens cannot do. So if no sequence will, the context is cut to the original one.
+    """
+    rope = config.get("rope_parameters") or {}
+    if not (tokens and is_verified(config) and rope.get("rope_type") == "longrope"):
+        return config
+    if tokens > rope[ORIGINAL_CONTEXT]:
+        return config
+    factor = rope.get("factor") or config["max_position_embeddings"] / rope[ORIGINAL_CONTEXT]
+    changes = {"max_position_embeddings": rope[ORIGINAL_CONTEXT]}
+    return config | changes | {"rope_parameters": rope | {"factor": factor}}
+
+
+def _is_short(rope: Config, settings: Config) -> bool:
+    return settings["max_position_embeddings"] <= rope[ORIGINAL_CONTEXT]
 
 
 class LongRoPE(nn.Module):
@@ -76,7 +96,8 @@ def _correct_rope(attention: nn.Module, rope: Config, settings: Config) -> bool:
     dims = int(settings["head_dim"] * (rope.get("partial_rotary_factor") or 1))
     context = settings["max_position_embeddings"]
     if kind == "longrope":
-        attention.rope = LongRoPE(dims, rope, context)
+        both = LongRoPE(dims, rope, context)
+        attention.rope = both.short if _is_short(rope, settings) else both
         return True
     is_changed = isinstance(built, nn.RoPE) and built.scale == 1
     if is_changed:

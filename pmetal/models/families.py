@@ -12,10 +12,8 @@ _SILU: Choices = {"hidden_act": ("silu", "swish")}
 _TANH_GELU = ("gelu_pytorch_tanh", "gelu_new")
 _NO_BIAS: Choices = {"attention_bias": (False, None)}
 _GEMMA: Choices = {"hidden_activation": _TANH_GELU, **_NO_BIAS}
-ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
-# With these, the frequencies depend on the sequence's length, which packed tokens do not share.
-_LENGTH_DEPENDENT = ("dynamic", "longrope")
-_STATIC_ROPE = tuple(kind for kind in ROPE_TYPES if kind not in _LENGTH_DEPENDENT)
+_STATIC_ROPE = ("default", "linear", "llama3", "yarn")  # the others depend on a sequence's length
+ROPE_TYPES = (*_STATIC_ROPE, "dynamic", "longrope")
 
 
 @dataclass(frozen=True)
@@ -41,8 +39,6 @@ class Family:
     full_attention_key: str | None = None
     # The language model's keys that MLX looks for outside `text_config`.
     top_level_keys: Literal["all", "vocab_size"] | None = None
-    packed: bool = False  # its blocks can run on packed tokens
-    scales_embeddings: bool = False  # by the square root of the hidden size
     offset_norms: bool = False  # the Hub's layout stores each norm's weight minus 1
     saved_head_wins: bool = False  # MLX uses a saved `lm_head` even if the embeddings are tied
     # The way from mlx-lm's names to the Hub's, if it is known: the same prefixes, Qwen3.5's, or
@@ -66,16 +62,14 @@ def _with_tower(text: Family, text_class: str) -> Family:
     return replace(text, hub_layout="text_model", text_class=text_class, text_blocks=_NESTED)
 
 
-_UNBATCHED = Family(supports=_SILU, hub_layout="same", text_blocks=_TEXT)
-_PACKED = replace(_UNBATCHED, packed=True)
-_QWEN3 = replace(_PACKED, supports={**_SILU, **_NO_BIAS})
+_USUAL = Family(supports=_SILU, hub_layout="same", text_blocks=_TEXT)
+_QWEN3 = replace(_USUAL, supports={**_SILU, **_NO_BIAS})
 _QWEN3_5 = Family(
     supports={**_SILU, "norm_topk_prob": (True,)},
     rope_types=_STATIC_ROPE,
     layer_types=(FULL, "linear_attention"),
     has_partial_rope=True,
     full_attention_key="full_attention_interval",
-    packed=True,
     offset_norms=True,
     hub_layout="qwen3_5",
     text_blocks=_TEXT,
@@ -84,8 +78,6 @@ _GEMMA3 = Family(
     supports={**_GEMMA, "attn_logit_softcapping": (None,), "final_logit_softcapping": (None,)},
     rope_types=_STATIC_ROPE,
     full_attention_key="sliding_window_pattern",
-    packed=True,
-    scales_embeddings=True,
 )
 _GEMMA4 = Family(
     supports={**_GEMMA, "use_bidirectional_attention": (None, "vision")},
@@ -97,13 +89,13 @@ _GEMMA4 = Family(
     text_blocks=_TEXT,
 )
 _MINISTRAL3 = replace(
-    _UNBATCHED,
+    _USUAL,
     supports={**_SILU, "sliding_window": (None,)},
     rope_types=_STATIC_ROPE,
     layer_types=(FULL,),
 )
 _LFM2 = replace(
-    _UNBATCHED,
+    _USUAL,
     supports={"tie_word_embeddings": (True,)},
     rope_types=_STATIC_ROPE,
     layer_types=(FULL, "conv"),
@@ -128,9 +120,9 @@ _IDEFICS = Family(
 )
 
 FAMILIES = {
-    "llama": replace(_PACKED, classifier="Llama"),
-    "mistral": replace(_PACKED, windows_every_layer=True),
-    "qwen2": replace(_PACKED, reads_head_dim=False, classifier="Qwen2"),
+    "llama": replace(_USUAL, classifier="Llama"),
+    "mistral": replace(_USUAL, windows_every_layer=True),
+    "qwen2": replace(_USUAL, reads_head_dim=False, classifier="Qwen2"),
     "qwen3": replace(_QWEN3, classifier="Qwen3"),
     "qwen3_moe": replace(
         _QWEN3, windows_every_layer=True, experts="separate", peft_joins_experts=True
@@ -138,7 +130,7 @@ FAMILIES = {
     "qwen3_5": replace(_QWEN3_5, vision_blocks=_NESTED),
     "qwen3_5_moe": replace(_QWEN3_5, experts="joined"),
     "gemma2": replace(
-        _UNBATCHED,
+        _USUAL,
         supports={**_GEMMA, "tie_word_embeddings": (True,)},
         required_keys=("attn_logit_softcapping", "final_logit_softcapping"),
     ),
@@ -157,9 +149,9 @@ FAMILIES = {
         text_config_ties=True,
     ),
     "ministral3": _MINISTRAL3,
-    "granite": replace(_UNBATCHED, reads_head_dim=False),
+    "granite": replace(_USUAL, reads_head_dim=False),
     "olmo3": replace(
-        _UNBATCHED,
+        _USUAL,
         rope_types=_STATIC_ROPE,
         required_keys=("sliding_window",),
         has_one_rope_theta=True,
@@ -173,7 +165,7 @@ FAMILIES = {
         renamed_layers={"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"},
     ),
     "gpt_oss": replace(
-        _UNBATCHED,
+        _USUAL,
         experts="interleaved",
         supports={
             "attention_bias": (True,),
@@ -184,10 +176,8 @@ FAMILIES = {
         rope_types=_STATIC_ROPE,
         required_keys=("sliding_window",),
     ),
-    "phi3": replace(
-        _UNBATCHED, has_partial_rope=True, reads_head_dim=False, windows_every_layer=True
-    ),
-    "smollm3": _UNBATCHED,
+    "phi3": replace(_USUAL, has_partial_rope=True, reads_head_dim=False, windows_every_layer=True),
+    "smollm3": _USUAL,
     "qwen2_vl": replace(_QWEN_VL, tower_supports={"hidden_act": ("quick_gelu",)}),
     "qwen2_5_vl": replace(_QWEN_VL, tower_supports=_SILU),
     "qwen3_vl": replace(
@@ -226,12 +216,6 @@ def is_verified(config: Mapping[str, Any]) -> bool:
     A model that brings its own code may differ from its family in any way.
     """
     return family_of(config).supports is not None and "model_file" not in config
-
-
-def can_pack(config: Mapping[str, Any]) -> bool:
-    """Whether the model can run on packed tokens. `config` is a result of `mlx_config`."""
-    rope_type = (config.get("rope_parameters") or {}).get("rope_type")
-    return family_of(config).packed and is_verified(config) and rope_type not in _LENGTH_DEPENDENT
 
 
 def has_gelu(config: Mapping[str, Any]) -> bool:

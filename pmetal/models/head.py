@@ -1,6 +1,7 @@
 """From hidden states to log-probs, in float32, without ever holding a whole batch's logits."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
@@ -8,20 +9,26 @@ import mlx.nn as nn
 
 from pmetal.models.tiled_head import TiledHead, after
 from pmetal.ops.logprob import token_logprobs
+from pmetal.ops.scoring import soft_cap
 
 LOGIT_ROWS = 128  # enough to keep a matrix product busy; 78 MB of Qwen's logits
 
 
+@dataclass(frozen=True)
 class Head:
-    """The output layer, which may be the embedding. `None` is for a trunk that gives logits."""
+    """The output layer, which may be the embedding. `None` is for a trunk that gives logits.
 
-    def __init__(self, layer: nn.Module | None) -> None:
-        self.layer = layer
+    The model's logits are `scale` times the layer's outputs, after a soft cap if there is one.
+    """
+
+    layer: nn.Module | None
+    scale: float = 1.0
+    cap: float | None = None
 
     def __call__(self, hidden: mx.array) -> mx.array:
-        if self.layer is None:
-            return hidden
-        return getattr(self.layer, "as_linear", self.layer)(hidden)
+        logits = self._outputs(hidden)
+        logits = soft_cap(logits, self.cap) if self.cap else logits
+        return logits if self.scale == 1 else logits.astype(mx.float32) * self.scale
 
     def logprobs(
         self,
@@ -36,7 +43,7 @@ class Head:
         A log-prob depends on one hidden state only. So the forward pass keeps that gradient,
         [tokens, hidden], and the backward pass just scales it: no logits are computed twice.
         """
-        hidden = hidden.astype(mx.float32)
+        hidden, temperature, cap = hidden.astype(mx.float32), temperature / self.scale, self.cap
         chunks = [slice(start, start + logit_rows) for start in range(0, len(hidden), logit_rows)]
         layer = self.layer
         dense = isinstance(layer, nn.Linear | nn.Embedding) and "bias" not in layer
@@ -45,7 +52,7 @@ class Head:
             [layer.weight] if layer is not None and dense and layer.trainable_parameters() else []
         )
         is_16_bit = matrix is not None and matrix.dtype.size == 2
-        tiled = TiledHead(tokens, temperature, logit_rows)
+        tiled = TiledHead(tokens, temperature, logit_rows, cap)
 
         def forward(hidden: mx.array, weight: mx.array | None = matrix) -> list[mx.array]:
             if weight is not None and is_16_bit:
@@ -54,7 +61,7 @@ class Head:
             parts: list[list[mx.array]] = []
             for rows in chunks:
                 h = after(hidden[rows], parts[-1] if parts else [])
-                part = token_logprobs(project(h), tokens[rows], temperature, differentiable)
+                part = token_logprobs(project(h), tokens[rows], temperature, differentiable, cap)
                 if differentiable:
                     part[2] = mx.vjp(project, [h], [part[2]])[1][0]
                 parts.append(part)
@@ -73,7 +80,7 @@ class Head:
                 of_weight = mx.zeros_like(weight)
                 for rows in chunks:
                     h = after(hidden[rows], [of_weight])
-                    slope = token_logprobs(h @ weight.T, tokens[rows], temperature, True)[2]
+                    slope = token_logprobs(h @ weight.T, tokens[rows], temperature, True, cap)[2]
                     of_weight = mx.addmm(of_weight, slope.T, h * scale[rows])
             return [scale * outputs[2], of_weight]
 
@@ -86,4 +93,9 @@ class Head:
         return logprobs, mx.stop_gradient(entropies)
 
     def _projection(self, weight: mx.array | None) -> Callable[[mx.array], mx.array]:
-        return self if weight is None else lambda hidden: hidden @ weight.T
+        return self._outputs if weight is None else lambda hidden: hidden @ weight.T
+
+    def _outputs(self, hidden: mx.array) -> mx.array:
+        if self.layer is None:
+            return hidden
+        return getattr(self.layer, "as_linear", self.layer)(hidden)

@@ -7,19 +7,22 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map_with_path
-from mlx_lm.utils import _get_classes, load_model
+from mlx_lm.utils import load_model
 
 from pmetal.config.sections import ModelSettings
 from pmetal.errors import InputError
+from pmetal.models.building import build_model
 from pmetal.models.config import Config, mlx_config, text_config
-from pmetal.models.corrections import correct_model
-from pmetal.models.families import can_pack, is_verified
+from pmetal.models.context import context_length
+from pmetal.models.corrections import correct_model, limited_to
+from pmetal.models.fallback import FallbackModel
+from pmetal.models.families import is_verified
 from pmetal.models.files import read_config
 from pmetal.models.lora import LoRAState
 from pmetal.models.pack import Pack
 from pmetal.models.packed import PackedModel
 from pmetal.models.policy import Policy
-from pmetal.models.unbatched import UnbatchedModel
+from pmetal.models.trial import choose_path
 from pmetal.ops import device
 from pmetal.records import Group, Problem, Prompt, Turn
 
@@ -42,8 +45,13 @@ _OFTEN_MISREAD = (
 )
 
 
-def load_policy(folder: Path, settings: ModelSettings, quantise: bool = False) -> Policy:
-    """Loads the frozen model, with no adapter. `quantise` takes a float model to 4 bits."""
+def load_policy(
+    folder: Path, settings: ModelSettings, quantise: bool = False, longest: int | None = None
+) -> Policy:
+    """Loads the frozen model, with no adapter. `quantise` takes a float model to 4 bits.
+
+    `longest` is the most tokens that it will be given in one sequence.
+    """
     written = read_config(folder)
     config, trust = mlx_config(written, settings.model), settings.trust_remote_code
     try:
@@ -57,17 +65,14 @@ def load_policy(folder: Path, settings: ModelSettings, quantise: bool = False) -
             "it supports, or download the files again if they are damaged."
         ) from None
     check_rope_is_read(model, config, settings.model)
+    limited = limited_to(config, longest)
     warn_of_misreading(
-        "mlx-lm", settings.model, _misread(model, written), correct_model(model, config)
+        "mlx-lm", settings.model, _misread(model, written), correct_model(model, limited)
     )
     prepare_weights(model, settings.dtype, model if quantise else None)
-    return Policy(_choose_path(model, config))
-
-
-def build_model(config: Config) -> nn.Module:
-    """Builds mlx-lm's model without weights. MLX is lazy, so this allocates nothing."""
-    model, arguments = _get_classes(config)
-    return model(arguments.from_dict(copy.deepcopy(config)))
+    return Policy(
+        _on_its_path(model, limited), None if limited is config else context_length(limited)
+    )
 
 
 def check_rope_is_read(model: nn.Module, config: Config, name: str) -> None:
@@ -161,32 +166,28 @@ def quantise_model(model: nn.Module) -> None:
     nn.quantize(model, class_predicate=fits, **QLORA)
 
 
-def _choose_path(model: nn.Module, config: Config) -> PackedModel | UnbatchedModel:
-    if can_pack(config):
+def _on_its_path(model: nn.Module, config: Config) -> PackedModel | FallbackModel:
+    choice = choose_path(config)
+    reason = choice.reason or "with its real weights, its logits come out differently when packed"
+    if choice.path == "packed":
         network = PackedModel(model, LoRAState())
         if _gives_the_models_logits(network):
             return network
     logger.warning(
-        "This %s model takes the unbatched path: batched decoding, shared prompts, the chunked "
-        "head, quantised KV and speculation are off.",
-        config["model_type"],
+        "This %s model takes the slower fallback path%s, since %s. Shared prompts, the lean head, "
+        "quantised KV and speculation are off.",
+        *(config["model_type"], "" if choice.path == "batched" else ", unbatched", reason),
     )
-    return UnbatchedModel(model, LoRAState())
+    return FallbackModel(model, LoRAState(), is_batched=choice.path == "batched")
 
 
 def _gives_the_models_logits(network: PackedModel) -> bool:
-    """Checks on four tokens that the packed path agrees with the model's own forward pass.
-
-    This catches scaled or capped logits, a RoPE that needs a single offset, and changes in mlx-lm.
-    """
+    """Checks on four tokens that the real model agrees too, as its shrunken copy did."""
     ids = (1, 2, 3, 4)
     group = Group(Problem(""), Prompt(ids[:2], ""), ())
     pack = Pack([(group, [Turn(ids[:2], (*ids[2:], 0), ())])])
     expected = network.model(mx.array([ids]))[0]
-    try:
-        ours = network.head(network.hidden(pack.ids, pack)).astype(mx.float32)
-    except (TypeError, ValueError, KeyError, AttributeError):
-        return False
+    ours = network.head(network.hidden(pack.ids, pack)).astype(mx.float32)
     error = mx.linalg.norm(ours - expected) / mx.linalg.norm(expected.astype(mx.float32))
     # From the M5 on, a GPU keeps 10 bits of a float32 factor, so each product is off by 1e-3.
     is_exact = expected.dtype == mx.float32 and not device.on_gpu()

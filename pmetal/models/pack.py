@@ -8,11 +8,11 @@ from functools import cached_property
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models.cache import ArraysCache
 
-from pmetal.models.packed import RunRecurrent, Span
+from pmetal.models.layout import AttentionLayer, Recurrence, RecurrentLayer, Span
 from pmetal.ops.causal import causal_attention
 from pmetal.ops.noise import as_words, key_of
+from pmetal.ops.scoring import Scoring
 from pmetal.records import Group, Prompt, Turn, shared_length
 
 Ids = tuple[int, ...]
@@ -62,7 +62,8 @@ class Pack:
                 ids += branch
                 self.spans.append(Span(tree.prompt, len(tree.trunk), len(branch)))
             self._pieces += [_Piece([len(tree.trunk)], is_trunk=True)] if tree.trunk else []
-            self._pieces += _bundles(tree)
+            bundles = bundled(list(map(len, tree.branches)))
+            self._pieces += [_Piece(lengths, has_trunk=bool(tree.trunk)) for lengths in bundles]
 
             ordered, shared = sorted(tree.branches), len(tree.trunk)
             for turn in turns:
@@ -88,7 +89,7 @@ class Pack:
         return as_words(keys)
 
     def attend(
-        self, layer: int, q: mx.array, k: mx.array, v: mx.array, scale: float, window: int | None
+        self, layer: AttentionLayer, q: mx.array, k: mx.array, v: mx.array, scoring: Scoring
     ) -> mx.array:
         outputs = []
         trunk: list[mx.array] = []
@@ -99,24 +100,19 @@ class Pack:
             elif piece.has_trunk:
                 pairs = zip(trunk, kv, strict=True)
                 kv = [mx.concatenate([_repeat(t, len(own)), own], axis=2) for t, own in pairs]
-            mixed = causal_attention(queries, kv[0], kv[1], scale, window)
+            mixed = causal_attention(queries, kv[0], kv[1], scoring)
             outputs.append(piece.unpad(mixed.swapaxes(1, 2)))
         return mx.concatenate(outputs)
 
-    def recur(self, layer: int, run: RunRecurrent) -> mx.array:
-        outputs = []
-        trunk = ArraysCache(2)
-        for number, piece in enumerate(self._pieces):
-            state = ArraysCache(2)
-            if piece.is_trunk:
-                trunk = state
-            elif piece.has_trunk:
-                state.cache = [_repeat(x, len(piece.lengths)) for x in trunk.cache]
-
-            def arrange(x: mx.array, number: int = number) -> mx.array:
-                return self._pieces[number].pad(self._split(x)[number])
-
-            outputs.append(piece.unpad(run(arrange, state)))
+    def recur(
+        self, layer: RecurrentLayer, recurrence: Recurrence, inputs: Sequence[mx.array]
+    ) -> mx.array:
+        outputs, trunk = [], layer.empty_state()
+        for piece, *packed in zip(self._pieces, *map(self._split, inputs), strict=True):
+            before = _repeat(trunk if piece.has_trunk else layer.empty_state(), len(piece.lengths))
+            mixed, after = recurrence(before, *map(piece.pad, packed))
+            trunk = after if piece.is_trunk else trunk
+            outputs.append(piece.unpad(mixed))
         return mx.concatenate(outputs)
 
     def _split(self, x: mx.array) -> list[mx.array]:
@@ -125,7 +121,10 @@ class Pack:
 
 @dataclass(frozen=True)
 class _Piece:
-    """Rows that share one attention call, padded on the right: a trunk, or some of its branches."""
+    """Rows that share one call of attention or a recurrence, padded on the right.
+
+    They are a trunk, or some of its branches.
+    """
 
     lengths: list[int]
     is_trunk: bool = False
@@ -151,15 +150,15 @@ class _Piece:
         return mx.array(real.cumsum(dtype=np.int32) - 1), mx.array(np.flatnonzero(real), mx.int32)
 
 
-def _bundles(tree: Tree) -> list[_Piece]:
+def bundled(lengths: list[int]) -> list[list[int]]:
     """Short branches of like length go together, but padding never doubles attention's work."""
     bundles: list[list[int]] = []
-    for length in map(len, tree.branches):
+    for length in lengths:
         longest = bundles[-1][0] if bundles else 0
         if length != longest and not length < longest <= min(2 * length, _MOST_PADDED):
             bundles.append([])
         bundles[-1].append(length)
-    return [_Piece(lengths, has_trunk=bool(tree.trunk)) for lengths in bundles]
+    return bundles
 
 
 def _inputs(turn: Turn) -> Ids:

@@ -9,18 +9,19 @@ from mlx.utils import tree_flatten, tree_unflatten
 from pmetal.errors import InputError
 from pmetal.models import lora
 from pmetal.models.adapter import Adapter
+from pmetal.models.fallback import FallbackModel
 from pmetal.models.flat import cast_like
 from pmetal.models.head import LOGIT_ROWS
 from pmetal.models.pack import Pack
 from pmetal.models.packed import PackedModel
 from pmetal.models.tensors import Tensors
-from pmetal.models.unbatched import UnbatchedModel
 from pmetal.ops.noise import key_of
 
 
 class Policy:
-    def __init__(self, network: PackedModel | UnbatchedModel) -> None:
+    def __init__(self, network: PackedModel | FallbackModel, context: int | None = None) -> None:
         self.network, self.model = network, network.model
+        self.context = context  # if it was loaded for fewer tokens than its config allows
         self.lora_scale: float | None = None
         self.reference: Tensors | None = None  # None: the model with its adapter switched off
 
@@ -86,7 +87,7 @@ class Policy:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        """Outside this the model is in eval mode, where Qwen3.5's kernel has no gradient."""
+        """Outside this the model is in eval mode, where some layers have no gradient."""
         self.model.train()
         try:
             yield

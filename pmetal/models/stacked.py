@@ -13,10 +13,18 @@ from collections.abc import Iterator, Sequence
 import mlx.core as mx
 import mlx.nn as nn
 
+from pmetal.models.internals import StandIn
 from pmetal.models.lora import LoRA
 from pmetal.ops.lora import LoRATerm, add_lora
 
-_GROUPS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("o_proj",), ("down_proj",))
+_GROUPS = (  # the LoRA kernel takes up to three projections
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+_LINEAR = (nn.Linear, nn.QuantizedLinear)
 
 
 class StackedProjections:
@@ -33,12 +41,15 @@ class StackedProjections:
             return
         self._stacks, self._is_built = [], True
         for owner in (module for block in self._blocks for module in block.modules()):
-            for names in _GROUPS:
-                if all(name in owner for name in names):
-                    together = _can_stack([_base(owner[name]) for name in names])
-                    for group in [names] if together else [(name,) for name in names]:
-                        if type(_base(owner[group[0]])) in (nn.Linear, nn.QuantizedLinear):
-                            self._stacks.append(_Stack(owner, group))
+            if isinstance(owner, LoRA):
+                continue
+            alone = [name for name, layer in owner.items() if type(_base(layer)) in _LINEAR]
+            for group in _GROUPS:
+                names = tuple(name for name in group if name in alone)
+                if names and _can_stack([_base(owner[name]) for name in names]):
+                    self._stacks.append(_Stack(owner, names))
+                    alone = [name for name in alone if name not in names]
+            self._stacks += [_Stack(owner, (name,)) for name in alone]
         mx.clear_cache()
 
     @contextlib.contextmanager
@@ -50,7 +61,7 @@ class StackedProjections:
                 shared = _SharedCall(stack, layers)
                 for n, name in enumerate(stack.names):
                     undo.callback(stack.owner.__setitem__, name, layers[n])
-                    stack.owner[name] = functools.partial(shared.output, n)
+                    stack.owner[name] = StandIn(layers[n], functools.partial(shared.output, n))
             yield
 
 
@@ -123,7 +134,7 @@ def _can_stack(layers: list[nn.Module]) -> bool:
         return type(layer), quantisation, shapes
 
     return all(
-        type(layer) in (nn.Linear, nn.QuantizedLinear)
+        type(layer) in _LINEAR
         and not layer.trainable_parameters()
         and all(x.shape[:1] == layer.weight.shape[:1] for x in layer.parameters().values())
         and kind(layer) == kind(layers[0])

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from pmetal.ops.logprob import token_logprobs
+from pmetal.ops.scoring import soft_cap
 
 _ALIGNMENT = 64  # of a tile's width, for the GPU's matrix product
 
@@ -24,6 +25,7 @@ class TiledHead:
     tokens: mx.array
     temperature: float
     logit_rows: int
+    cap: float | None
 
     def forward(self, hidden: mx.array, weight: mx.array, with_gradient: bool) -> list[mx.array]:
         """Returns log-probs, entropies and, `with_gradient`, d log-prob / d hidden."""
@@ -38,12 +40,12 @@ class TiledHead:
             tile = after(weight[start : start + starts.step], earlier).astype(mx.float32)
             logits = hidden @ tile.T
             logprob, entropy, *of_logits = token_logprobs(
-                logits, token, self.temperature, with_gradient
+                logits, token, self.temperature, with_gradient, self.cap
             )
-            logit = mx.take_along_axis(logits, token[:, None], -1)[:, 0]
+            logit = self._capped(mx.take_along_axis(logits, token[:, None], -1)[:, 0])
             log_mass = logit / self.temperature - logprob
             log_total = mx.logaddexp(parts[-1][3], log_mass) if parts else log_mass
-            parts.append([logprob, entropy, log_mass, log_total])
+            parts.append([logprob, entropy, log_mass, log_total, logit])
             if slope:
                 share = mx.exp(log_mass - log_total)[:, None]
                 slope = [slope[0] + share * mx.addmm(slope[0], of_logits[0], tile, beta=-1)]
@@ -60,7 +62,11 @@ class TiledHead:
         ]
         if with_gradient:  # in the other tiles' gradients, the token now replaces the stand-in
             others = (shares * ~is_own).T / self.temperature
-            swapped = slope[0] + others.sum(1, keepdims=True) * weight[self.tokens]
+            own = others.sum(1, keepdims=True)
+            if self.cap:
+                of_cap = 1 - mx.square(mx.stack([x[4] for x in parts], axis=1) / self.cap)
+                own, others = own * (of_cap * is_own.T).sum(1, keepdims=True), others * of_cap
+            swapped = slope[0] + own * weight[self.tokens]
             results.append(mx.addmm(swapped, others, weight[:: starts.step], alpha=-1))
         return results
 
@@ -69,16 +75,22 @@ class TiledHead:
     ) -> mx.array:
         starts = self._starts(weight)
         tiles: list[mx.array] = []
-        tempered = hidden / self.temperature
-        log_total = ((tempered * weight[self.tokens]).sum(-1) - logprobs)[:, None]
-        scaled = tempered * cotangent[:, None]
+        own = self._capped((hidden * weight[self.tokens]).sum(-1))
+        log_total = (own / self.temperature - logprobs)[:, None]
+        scaled = hidden * (cotangent[:, None] / self.temperature)
         for start in starts:
             tile = after(weight[start : start + starts.step], tiles[-1:]).astype(mx.float32)
             is_token = self.tokens[:, None] == mx.arange(start, start + len(tile))
-            negated = -mx.exp(mx.addmm(log_total, tempered, tile.T, beta=-1))
+            logits = self._capped(hidden @ tile.T)
+            negated = -mx.exp(logits / self.temperature - log_total)
             slopes = mx.where(is_token, -mx.expm1(logprobs)[:, None], negated)
+            if self.cap:
+                slopes *= 1 - mx.square(logits / self.cap)
             tiles.append((slopes.T @ scaled).astype(weight.dtype))
         return mx.concatenate(tiles)
+
+    def _capped(self, logits: mx.array) -> mx.array:
+        return soft_cap(logits, self.cap) if self.cap else logits
 
     def _starts(self, weight: mx.array) -> range:
         vocab, hidden = weight.shape

@@ -11,6 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from pmetal.ops import causal
+from pmetal.ops.scoring import Scoring
 
 CASES = [(mx.float32, 64), (mx.float16, 64), (mx.bfloat16, 64), (mx.bfloat16, 128)]  # head sizes
 # Relative errors. Some GPUs multiply float32 matrices with only float16's precision.
@@ -52,7 +53,7 @@ def _error(dtype: mx.Dtype, head_size: int, queries: int, keys: int) -> float:
     )
 
     def attention(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
-        return causal.causal_attention(q, k, v, scale, None)
+        return causal.causal_attention(q, k, v, Scoring(scale))
 
     def unfused(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
         scores = scale * q @ mx.repeat(k, 2, axis=1).swapaxes(2, 3)

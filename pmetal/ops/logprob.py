@@ -7,37 +7,44 @@ import numpy as np
 
 from pmetal.ops import cpu, dispatch, metal
 from pmetal.ops.check import FLOAT_TYPES, Kernel
+from pmetal.ops.scoring import soft_cap
 
 LANES = 512  # a row of logits is summed in this many interleaved parts
 LOWEST = -1e30  # stands in for a masked logit, since 0 * inf is NaN
 
 
 def token_logprobs(
-    logits: mx.array, tokens: mx.array, temperature: float, with_gradient: bool = False
+    logits: mx.array,
+    tokens: mx.array,
+    temperature: float,
+    with_gradient: bool = False,
+    cap: float | None = None,
 ) -> list[mx.array]:
     """Returns log-probs [rows] and entropies [rows], for logits [rows, vocab] of any float type.
 
     `with_gradient` adds a third result: d log-prob / d logits, in the logits' shape and type. MLX
-    cannot differentiate the kernel, so call this inside an `mx.custom_function`.
+    cannot differentiate the kernel, so call this inside an `mx.custom_function`. With a `cap`,
+    cap * tanh(logit / cap) takes each logit's place.
     """
-    function = dispatch.choose(KERNEL, variant(logits.dtype, with_gradient))
-    return (function if logits.size else fallback)(logits, tokens, temperature, with_gradient)
+    function = dispatch.choose(KERNEL, variant(logits.dtype, with_gradient, cap is not None))
+    return (function if logits.size else fallback)(logits, tokens, temperature, with_gradient, cap)
 
 
-def variant(dtype: mx.Dtype, with_gradient: bool) -> metal.Variant:
-    return metal.Variant.of("logprob", T=dtype, GRADIENT=with_gradient)
+def variant(dtype: mx.Dtype, with_gradient: bool, is_capped: bool = False) -> metal.Variant:
+    return metal.Variant.of("logprob", T=dtype, GRADIENT=with_gradient, CAPPED=is_capped)
 
 
 def fused(
-    logits: mx.array, tokens: mx.array, temperature: float, with_gradient: bool
+    logits: mx.array, tokens: mx.array, temperature: float, with_gradient: bool, cap: float | None
 ) -> list[mx.array]:
     rows = logits.shape[0]
     results = metal.launch(
-        variant(logits.dtype, with_gradient),
+        variant(logits.dtype, with_gradient, cap is not None),
         inputs={
             "logits": logits,
             "tokens": tokens.astype(mx.int32),
             "temperature": mx.array(temperature, mx.float32),
+            "cap": mx.array(cap or 0, mx.float32),
         },
         outputs={
             "logprobs": ((rows,), mx.float32),
@@ -51,9 +58,10 @@ def fused(
 
 
 def fallback(
-    logits: mx.array, tokens: mx.array, temperature: float, with_gradient: bool
+    logits: mx.array, tokens: mx.array, temperature: float, with_gradient: bool, cap: float | None
 ) -> list[mx.array]:
-    shifted = shift(logits, mx.array(temperature))
+    capped = soft_cap(logits, cap) if cap else logits
+    shifted = shift(capped, mx.array(temperature))
     weights = mx.exp(shifted)
     mass = lane_sums(weights).sum(-1, keepdims=True)
     chosen = tokens[:, None]
@@ -63,14 +71,17 @@ def fallback(
         return [logprobs[:, 0], entropies[:, 0]]
     gradient = weights * (-1 / temperature / mass)
     gradient = mx.put_along_axis(gradient, chosen, -mx.expm1(logprobs) / temperature, -1)
+    if cap:
+        gradient *= 1 - mx.square(capped / cap)
     return [logprobs[:, 0], entropies[:, 0], gradient.astype(logits.dtype)]
 
 
 def vectorised(
-    logits: mx.array, tokens: mx.array, temperature: float, with_gradient: bool
+    logits: mx.array, tokens: mx.array, temperature: float, with_gradient: bool, cap: float | None
 ) -> list[mx.array]:
     def run(*arrays: np.ndarray) -> None:
         x, chosen, logprobs, entropies, *gradient = arrays
+        x = cap * np.tanh(x / cap) if cap else x
         shifted = x - x.max(-1, keepdims=True)
         shifted /= temperature
         weights = np.exp(np.maximum(shifted, LOWEST, out=shifted), *gradient)
@@ -81,6 +92,8 @@ def vectorised(
         if gradient:
             weights *= -1 / temperature / mass
             np.put_along_axis(weights, chosen, -np.expm1(logprobs) / temperature, -1)
+            if cap:
+                weights *= 1 - np.square(x / cap)
 
     shapes = [(len(tokens), 1)] * 2 + [logits.shape] * with_gradient
     logprobs, entropies, *gradient = cpu.call(run, [logits, tokens[:, None]], shapes)
@@ -115,8 +128,9 @@ def _random_arguments(template: dict[str, Any], rows: int, full_size: bool) -> l
     random = np.random.default_rng(0)
     logits = random_logits(random, rows, full_size).astype(template["T"])
     tokens = mx.array(4 * random.integers(0, 1000, rows), mx.int32)
-    return [logits, tokens, 0.7, template["GRADIENT"]]
+    return [logits, tokens, 0.7, template["GRADIENT"], 5.0 if template["CAPPED"] else None]
 
 
 _VARIANTS = [variant(dtype, flag) for dtype in FLOAT_TYPES for flag in (True, False)]
+_VARIANTS += [variant(mx.float32, flag, is_capped=True) for flag in (True, False)]
 KERNEL = Kernel(fused, fallback, _random_arguments, _VARIANTS, vectorised)

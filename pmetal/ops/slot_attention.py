@@ -7,7 +7,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from pmetal.ops.softmax import softmax
+from pmetal.ops.scoring import Scoring
 
 # [slots, kv heads, capacity, head size], or the three arrays that `mx.quantize` makes of that.
 Stored = tuple[mx.array, ...]
@@ -41,18 +41,17 @@ def slot_attention(
     prefix_table: SlotTable,
     suffix: KV,
     suffix_table: SlotTable,
-    scale: float,
-    window: int | None = None,
+    scoring: Scoring,
 ) -> mx.array:
     """Computes attention for queries [n, heads, head size]. The result has their shape and type.
 
     A query attends to the first `length` positions of its prefix slot, and then to the first
-    `length` of its suffix slot, which end with its own position. With a `window` it attends only to
-    the last `window` of those. Both lengths are at least 1. Values beyond them are ignored, but
+    `length` of its suffix slot, which end with its own position. With a window it attends only to
+    the last of those. Both lengths are at least 1. Values beyond them are ignored, but
     must be finite.
     """
     count, heads, size = queries.shape
-    by_kv_head = (queries * scale).reshape(count, prefix.keys[0].shape[1], -1, size)
+    by_kv_head = (queries * scoring.scale).reshape(count, prefix.keys[0].shape[1], -1, size)
     scores = mx.concatenate(
         [
             _product(by_kv_head, prefix, prefix_table, with_keys=True),
@@ -60,7 +59,8 @@ def slot_attention(
         ],
         axis=-1,
     )
-    weights = softmax(scores, _visible(prefix_table, suffix_table, window))
+    visible = _visible(prefix_table, suffix_table, scoring.window)
+    weights = scoring.weights(scores[:, :, :, None], visible).squeeze(3)
     on_prefix, on_suffix = mx.split(weights, [max(prefix_table.lengths)], axis=-1)
     mixed = _product(on_prefix, prefix, prefix_table, with_keys=False)
     mixed += _product(on_suffix, suffix, suffix_table, with_keys=False)
@@ -106,12 +106,12 @@ def _product(x: mx.array, kv: KV, table: SlotTable, with_keys: bool) -> mx.array
 
 
 def _visible(prefix: SlotTable, suffix: SlotTable, window: int | None) -> mx.array | None:
-    """Returns the mask [queries, 1, 1, longest prefix + longest suffix], if one is needed."""
+    """Returns the mask [queries, 1, 1, 1, longest prefix + longest suffix], if one is needed."""
     key = (window or 0, *prefix.lengths)
     if key not in suffix._masks:
         before, own = np.array(prefix.lengths)[:, None], np.array(suffix.lengths)[:, None]
         first = before + own - window if window else 0
         p, s = np.arange(before.max()), np.arange(own.max())
         seen = np.hstack([(p < before) & (p >= first), (s < own) & (before + s >= first)])
-        suffix._masks[key] = None if seen.all() else mx.array(seen[:, None, None])
+        suffix._masks[key] = None if seen.all() else mx.array(seen[:, None, None, None])
     return suffix._masks[key]

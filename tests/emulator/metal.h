@@ -75,6 +75,7 @@ inline float exp(float x) { return exp2(x * M_LOG2E_F); }
 }  // namespace fast
 namespace precise {
 inline float log(float x) { return __builtin_logf(x); }
+inline float tanh(float x) { return __builtin_tanhf(x); }
 }  // namespace precise
 
 // The caller's line tells the scheduler whether all threads wait at the same place.

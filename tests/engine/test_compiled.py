@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -11,7 +12,6 @@ import pytest
 from pmetal.engine import compiled, model_runner, paged_cache
 from pmetal.engine.compiled import padded_rows
 from pmetal.engine.sequence import Request
-from pmetal.engine.slot_cache import SlotCache
 from pmetal.engine.speculative.ngram import NgramDrafter
 from pmetal.ops import attention, dispatch
 from pmetal.records import Prompt
@@ -42,7 +42,7 @@ def no_emulation(monkeypatch):
 def addresses(engine):
     mx.eval(engine.runner.arrays)
     mx.synchronize()
-    return [np.asarray(x).ctypes.data for x in engine.runner.cache.arrays]
+    return [np.asarray(x).ctypes.data for cache in engine.runner.caches for x in cache.arrays]
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_it_samples_what_a_cpu_does(family, bits):
         engine = tiny_engine(policy)
         seqs = finish(engine, asked)
     assert launches["attention"] and launches["lora"]
-    assert engine.runner.compiled.traces == (family != "qwen3_5")  # recurrent layers run eagerly
+    assert engine.runner.compiled.traces == 1
     assert [seq.ids for seq in seqs] == [seq.ids for seq in expected]
     assert gap(policy, seqs).max() < 1e-4
 
@@ -103,9 +103,8 @@ def test_traces_outlive_updates(mode):
 def test_running_sequences_go_on_under_new_weights():
     def sample(on_slots):
         policy = tiny_policy()
-        engine = tiny_engine(policy)
-        if on_slots:
-            engine.runner.cache, engine.runner.compiled = SlotCache(None), None
+        with mock.patch.object(attention, "has_kernel", lambda *_: not on_slots):
+            engine = tiny_engine(policy)
         seqs = [engine.submit(request) for request in requests(size=1)]
         for _ in range(5):
             engine.step()
@@ -129,8 +128,8 @@ def test_removing_an_adapter_drops_the_traces():
 @pytest.mark.usefixtures("no_emulation")
 def test_a_model_that_cannot_be_compiled_runs_eagerly_with_one_line(caplog):
     policy = tiny_policy()
-    engine, norm = tiny_engine(policy), policy.network.decoder.norm
-    policy.network.decoder.norm = lambda x: norm(x) if x.sum().item() else x
+    engine, norm = tiny_engine(policy), policy.model.model.norm
+    policy.model.model.norm = lambda x: norm(x) if x.sum().item() else x
     with caplog.at_level(logging.INFO, "pmetal"):
         seqs = finish(engine, requests(size=1))
     assert gap(policy, seqs).max() < 1e-4

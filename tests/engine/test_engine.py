@@ -95,7 +95,7 @@ def test_sequences_join_and_leave_while_it_runs_without_changing_the_others(fami
 @pytest.mark.usefixtures("on_cpu")  # a GPU's cache is rounded up to pages
 def test_the_byte_budget_bounds_the_cache():
     token_bytes = 2 * 2 * 2 * 32 * 4
-    engine = tiny_engine(tiny_policy(), kv_bytes=80 * token_bytes, token_bytes=token_bytes)
+    engine = tiny_engine(tiny_policy(), kv_bytes=80 * token_bytes, token_bytes={None: token_bytes})
     assert all(seq.finish for seq in finish(engine, requests(size=6)))
     assert 40 * token_bytes < engine.counts.kv_bytes <= 80 * token_bytes
 

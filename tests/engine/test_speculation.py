@@ -20,7 +20,7 @@ from pmetal.records import Prompt
 from tests.engine.eager import Eager
 from tests.engine.test_engine import STOPS, requests
 from tests.naive import finish, tiny_engine, tiny_policy
-from tests.tiny import checkpoint
+from tests.tiny import PLAIN_FAMILY, checkpoint
 
 
 class Oracle:
@@ -186,10 +186,8 @@ def test_a_draft_model_with_another_vocabulary_is_refused():
         check_draft_model(chat, ServeSettings(model=model, draft_model=str(checkpoint("llama"))))
 
 
-@pytest.mark.parametrize(
-    ("family", "notice"), [("qwen3_5", "recurrent"), ("gemma2", "speculation are off")]
-)
-def test_a_model_that_cannot_speculate_says_so_in_one_line(family, notice, caplog):
+def test_a_model_that_cannot_speculate_says_so_in_one_line(caplog):
+    family, notice = PLAIN_FAMILY, "speculation are off"
     folder = checkpoint(family)
     with caplog.at_level(logging.INFO, "pmetal"):
         model, chat = str(folder), Chat.load(folder, PromptSettings())

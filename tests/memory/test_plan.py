@@ -9,6 +9,7 @@ import pytest
 from pmetal.commands.planning import describe_workload, fit_or_refuse
 from pmetal.config.commands import EvalSettings, GrpoSettings, ServeSettings, TrainSettings
 from pmetal.config.resolve import resolve
+from pmetal.config.sections import ModelSettings
 from pmetal.errors import InputError
 from pmetal.memory.costs import BatchShape, UpdateCost
 from pmetal.memory.shape import ModelShape, VisionShape
@@ -113,7 +114,7 @@ def test_the_config_alone_gives_the_loaded_models_sizes(tmp_path, family, bits, 
     sizes = ModelShape.read(tmp_path, settings, quantise)
     policy = load_policy(folder, settings, quantise)
     assert sizes.weight_bytes == size_of(policy.model.parameters())
-    assert sizes.is_unbatched == (family == tiny.PLAIN_FAMILY)
+    assert sizes.is_packed == (family != tiny.PLAIN_FAMILY)
     policy.add_lora(4, 8, None, 0)
     assert 4 * sizes.lora_parameters == sum(x.size for x in policy.weights.values())
 
@@ -130,7 +131,7 @@ def test_a_token_costs_what_the_cache_stores(family, bits):
         runner.prefill([(prefix, length)])
         stored.append(runner.nbytes)
     plan = plan_memory(folder, settings, BatchShape(8, 8, 2, 1))
-    assert plan.rollout.token_bytes == (stored[1] - stored[0]) / 4
+    assert plan.rollout.token_bytes == {None: (stored[1] - stored[0]) / 4}
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -275,7 +276,7 @@ def test_an_adapter_keeps_its_rank_and_other_models_are_counted(tmp_path):
     plan = plan_memory(folder, settings_for(folder, adapter=tmp_path / "adapter", **others), work)
     assert plan.parts["training_state"] == 3 * size_of(policy.weights)
     assert plan.parts["draft_model"] == weights < plan.parts["reward_model"]
-    assert plan.rollout.token_bytes == 2 * alone.rollout.token_bytes
+    assert plan.rollout.token_bytes[None] == 2 * alone.rollout.token_bytes[None]
     assert plan.rollout.seq_bytes == 4 * alone.rollout.seq_bytes  # three drafted tokens
 
 
@@ -342,6 +343,7 @@ def test_a_run_computes_no_more_logits_at_once_than_its_plan_says(tmp_path, monk
         sizes.append(len(logits))
         return real(logits, *others)
 
+    load_policy(runs.model(), ModelSettings(model="tiny"))  # so that its trial is over
     monkeypatch.setattr(head, "token_logprobs", watched)
     monkeypatch.setattr("pmetal.memory.plan._LOGIT_ROWS", (5,))
     runs.use_reward(monkeypatch, runs.first)

@@ -53,7 +53,7 @@ def test_the_logits_are_those_of_transformers(tmp_path, case, version):
     policy = load(folder)
     assert_recorded(config_cases.last_logits(policy), case)
     shape = ModelShape.read(folder, SETTINGS, vlm=family in tiny_vision.FAMILIES)
-    assert shape.is_unbatched != isinstance(policy.network, PackedModel)
+    assert shape.is_packed == isinstance(policy.network, PackedModel)
     translated = mlx_config(read_config(folder))
     assert mlx_config(translated) == translated
 

@@ -16,14 +16,18 @@ def head_and_hidden(dtype, vocab, rows, size=32):
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16, mx.float32], ids=str)
 @pytest.mark.parametrize("logit_rows", [1, 5, 128])
-def test_values_and_gradients_are_those_of_float64(dtype, logit_rows):
+@pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.5, 12.0)])
+def test_values_and_gradients_are_those_of_float64(dtype, logit_rows, scale, cap):
     head, hidden = head_and_hidden(dtype, 1000, 9)
+    head = Head(head.layer, scale, cap)
     h, w = (np.array(x.astype(mx.float32), np.float64) for x in (hidden, head.layer.weight))
-    logits = h @ w.T / 0.7
+    squashed = np.tanh(h @ w.T / cap) if cap else 0
+    logits = scale * (cap * squashed if cap else h @ w.T) / 0.7
     tokens = np.array([0, 63, 64, 999, 500, *logits[5:].argmax(-1)])
     exact = logits - np.logaddexp.reduce(logits, -1, keepdims=True)
     cotangent = np.linspace(-1, 2, 9)
     slopes = (np.eye(1000)[tokens] - np.exp(exact)) * cotangent[:, None] / 0.7
+    slopes *= scale * (1 - squashed**2)
 
     def loss(arrays):
         head.layer.weight = arrays["weight"]

@@ -7,6 +7,7 @@ import pytest
 from pmetal.ops import attention, kv_format, registry
 from pmetal.ops.attention import PAGE
 from pmetal.ops.kv_format import KVFormat, group_size
+from pmetal.ops.scoring import Scoring
 from pmetal.ops.slot_attention import KV, SlotTable, slot_attention
 from tests.emulator import as_gpu
 
@@ -18,12 +19,12 @@ SUFFIX = SlotTable([4, 0, 1, 1, 3], [70, 1, 8, 9, 32])
 class Case:
     """Random queries and KV, each [2, slots, kv heads, positions, size]."""
 
-    def __init__(self, dtype=mx.float32, size=64, repeats=3, bits=0, window=None, scale=None):
+    def __init__(self, dtype=mx.float32, size=64, repeats=3, bits=0, **scoring):
         random = np.random.default_rng(0)
         shapes = (5, 2 * repeats, size), (2, 3, 2, 160, size), (2, 6, 2, 96, size)
         self.queries, *self.kv = (mx.array(random.normal(0, 1, s)).astype(dtype) for s in shapes)
-        self.format, self.window = KVFormat(dtype, size, bits), window
-        self.scale = scale or size**-0.5
+        self.format = KVFormat(dtype, size, bits)
+        self.scoring = Scoring(**{"scale": size**-0.5} | scoring)
 
     def stored(self, x):
         bits = self.format.bits
@@ -32,7 +33,7 @@ class Case:
     def slots(self):
         bits, group = self.format.bits or None, group_size(self.format.size)
         prefix, suffix = (KV(self.stored(k), self.stored(v), bits, group) for k, v in self.kv)
-        return slot_attention(self.queries, prefix, PREFIX, suffix, SUFFIX, self.scale, self.window)
+        return slot_attention(self.queries, prefix, PREFIX, suffix, SUFFIX, self.scoring)
 
     def paged(self, function, width=8):
         """The pages are shuffled, and lie in three segments."""
@@ -47,7 +48,7 @@ class Case:
             used = [*before, *place[15 + 3 * SUFFIX.slots[n] :][:3]]
             row[: 2 + len(used)] = PREFIX.lengths[n], SUFFIX.lengths[n], *used
         segments, table = mx.split(pool, [7 * PAGE, 20 * PAGE]), mx.array(table)
-        return function(self.queries, segments, table, self.format, self.scale, self.window)
+        return function(self.queries, segments, table, self.format, self.scoring)
 
     def naive(self):
         def widen(x):
@@ -58,13 +59,17 @@ class Case:
             return np.array(data.astype(mx.float32), np.float64)
 
         (prefix, suffix), mixed = map(widen, self.kv), []
+        scale, window, cap, sinks = self.scoring
         for n, query in enumerate(np.array(self.queries.astype(mx.float32))):
             before = prefix[:, PREFIX.slots[n], :, : PREFIX.lengths[n]]
             own = suffix[:, SUFFIX.slots[n], :, : SUFFIX.lengths[n]]
-            seen = np.concatenate([before, own], 2)[:, :, -(self.window or 0) :]
+            seen = np.concatenate([before, own], 2)[:, :, -(window or 0) :]
             keys, values = seen.repeat(len(query) // seen.shape[1], 1)
-            scores = np.einsum("hd,hnd->hn", query, keys) * self.scale
-            weights = np.exp(scores - np.logaddexp.reduce(scores, -1, keepdims=True))
+            scores = np.einsum("hd,hnd->hn", query, keys) * scale
+            scores = cap * np.tanh(scores / cap) if cap else scores
+            total = np.logaddexp.reduce(scores, -1, keepdims=True)
+            total = total if sinks is None else np.logaddexp(total, np.array(sinks)[:, None])
+            weights = np.exp(scores - total)
             mixed.append(np.einsum("hn,hnd->hd", weights, values))
         return np.array(mixed)
 
@@ -90,12 +95,12 @@ def test_a_query_sees_its_window_of_prefix_and_suffix(check, window):
     check(Case(window=window))
 
 
-@pytest.mark.parametrize(("size", "repeats"), [(32, 8), (80, 1), (128, 7), (256, 4)])
+@pytest.mark.parametrize(("size", "repeats"), [(32, 8), (80, 1), (128, 7), (256, 4), (512, 3)])
 def test_head_sizes_and_grouped_heads(check, size, repeats):
     check(Case(size=size, repeats=repeats))
 
 
-@pytest.mark.parametrize(("bits", "size"), [(8, 96), (4, 128), (2, 32)])
+@pytest.mark.parametrize(("bits", "size"), [(8, 96), (8, 512), (4, 128), (2, 32)])
 def test_quantised_kv_equals_its_dequantised_values(check, bits, size):
     check(Case(size=size, bits=bits, window=100))
 
@@ -106,6 +111,10 @@ def test_quantised_kv_equals_its_dequantised_values(check, bits, size):
 def test_sixteen_bit_types_are_right_to_their_rounding(check, dtype, bits):
     # The kernel rounds once. Plain MLX rounds every product, and on a CPU every partial sum.
     check(Case(dtype, 128, 2, bits), (2 if check.is_kernel else 8) * mx.finfo(dtype).eps)
+
+
+def test_capped_scores_and_sinks(check):
+    check(Case(window=40, cap=1.5, sinks=mx.arange(-2.0, 4.0)))
 
 
 def test_large_scores_do_not_overflow(check):
@@ -129,7 +138,8 @@ def test_a_few_sequences_are_split_over_many_threadgroups(rows, monkeypatch):
 
     monkeypatch.setattr(attention.metal, "launch", launch)
     stored, table = KVFormat(mx.float32, 128), mx.zeros((rows, 66), mx.int32)
-    attention.paged_attention(mx.zeros((rows, 16, 128)), [stored.empty(32, 8)], table, stored, 1, 0)
+    queries = mx.zeros((rows, 16, 128))
+    attention.paged_attention(queries, [stored.empty(32, 8)], table, stored, Scoring(1.0))
     assert np.prod(grids[0]) >= min(32 * rows, 128)
 
 
@@ -137,13 +147,13 @@ def test_a_few_sequences_are_split_over_many_threadgroups(rows, monkeypatch):
     ("stored", "reason"),
     [
         (KVFormat(mx.float32, 16), "size of 16"),
-        (KVFormat(mx.float32, 512), "size of 512"),
+        (KVFormat(mx.float32, 576), "size of 576"),
         (KVFormat(mx.float32, 64, 6), "6-bit"),
     ],
 )
 def test_what_the_kernel_does_not_take_is_declined_with_one_line(stored, reason, caplog):
     with as_gpu(), caplog.at_level(logging.INFO, "pmetal"):
-        assert not attention.has_kernel(stored, 2) and not attention.has_kernel(stored, 2)
+        assert not any(attention.has_kernel(stored, 2, Scoring(1.0)) for _ in range(2))
         assert registry.choices()["attention"] == "twin"
     (line,) = caplog.messages
     assert reason in line

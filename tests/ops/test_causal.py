@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from pmetal.ops import causal, cpu
+from pmetal.ops.scoring import Scoring
 
 
 @pytest.fixture(autouse=True)
@@ -17,11 +18,15 @@ def inputs(queries, keys):
     return [mx.array(random.normal(size=shape), mx.float32) for shape in shapes]
 
 
-def by_definition(q, k, v, scale, window):
+def by_definition(q, k, v, scoring):
+    scale, window, cap, sinks = scoring
     k, v = mx.repeat(k, 2, axis=1), mx.repeat(v, 2, axis=1)
     back = np.arange(k.shape[2])[-q.shape[2] :, None] - np.arange(k.shape[2])
     seen = mx.array((back >= 0) & (back < (window or np.inf)))
-    return mx.softmax(mx.where(seen, scale * q @ k.swapaxes(2, 3), -mx.inf), axis=-1) @ v
+    scores = scale * q @ k.swapaxes(2, 3)
+    weights = seen * mx.exp(cap * mx.tanh(scores / cap) if cap else scores)
+    spare = 0 if sinks is None else mx.exp(sinks)[:, None, None]
+    return weights / (weights.sum(-1, keepdims=True) + spare) @ v
 
 
 def shapes_computed(monkeypatch, queries, keys, window=None):
@@ -32,19 +37,26 @@ def shapes_computed(monkeypatch, queries, keys, window=None):
         return q
 
     monkeypatch.setattr(causal, "_attend", record)
-    causal.causal_attention(*inputs(queries, keys), 1.0, window)
+    causal.causal_attention(*inputs(queries, keys), Scoring(1.0, window))
     return shapes
 
 
-@pytest.mark.parametrize("window", [None, 1, 3, 6, 40])
+@pytest.mark.parametrize(
+    "scoring",
+    [
+        *(Scoring(0.4, window) for window in (None, 1, 3, 6, 40)),
+        Scoring(0.4, 6, cap=1.0),
+        Scoring(0.4, sinks=mx.array([-1.0, 0.0, 1.0, 2.0])),
+    ],
+)
 @pytest.mark.parametrize(("queries", "keys"), [(4, 4), (5, 5), (12, 12), (10, 17)])
 @pytest.mark.parametrize("either", ["fallback", "vectorised"], indirect=True)
-def test_tiles_give_the_values_and_gradients_of_the_definition(either, queries, keys, window):
+def test_tiles_give_the_values_and_gradients_of_the_definition(either, queries, keys, scoring):
     arrays = dict(zip("qkv", inputs(queries, keys), strict=True))
 
     def results(attention):
         def loss(qkv):
-            mixed = attention(**qkv, scale=0.4, window=window)
+            mixed = attention(**qkv, scoring=scoring)
             return (mixed * arrays["q"]).sum(), mixed
 
         (_, mixed), gradients = cpu.value_and_grad(loss, arrays)
@@ -63,3 +75,12 @@ def test_a_fused_kernel_gets_one_launch_unless_the_window_needs_a_mask(monkeypat
     monkeypatch.setattr(causal, "has_fused_backward", lambda *shape: True)
     assert shapes_computed(monkeypatch, 12, 12) == [(12, 12)]
     assert shapes_computed(monkeypatch, 12, 12, window=3) == [(4, 4), (4, 6), (4, 6)]
+
+
+def test_sinks_never_reach_mlxs_attention_which_cannot_differentiate_them_on_metal(monkeypatch):
+    monkeypatch.setattr(causal, "has_fused_backward", lambda *shape: True)
+    monkeypatch.setattr(cpu, "in_use", lambda: False)
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", None)
+    arrays, scoring = inputs(12, 12), Scoring(0.4, sinks=mx.ones(4))
+    mixed = causal.causal_attention(*arrays, scoring)
+    np.testing.assert_allclose(mixed, by_definition(*arrays, scoring), atol=2e-5)

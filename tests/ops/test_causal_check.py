@@ -20,9 +20,9 @@ def test_the_check_passes_on_this_device_with_more_queries_than_a_tile():
 
 
 def test_a_mask_that_is_aligned_to_the_first_key_is_caught(monkeypatch):
-    def misaligned(q, k, v, scale, window):
+    def misaligned(q, k, v, scoring):
         mask = mx.arange(q.shape[2])[:, None] >= mx.arange(k.shape[2])
-        return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask)
+        return mx.fast.scaled_dot_product_attention(q, k, v, scale=scoring.scale, mask=mask)
 
     monkeypatch.setattr(causal, "_attend", misaligned)
     assert "differs" in check_backward(mx.bfloat16, 64, queries=17, keys=29).fault

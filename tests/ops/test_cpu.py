@@ -2,8 +2,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from pmetal.models.fallback import FallbackModel
 from pmetal.models.pack import Pack
-from pmetal.models.unbatched import UnbatchedModel
 from pmetal.ops import cpu, logprob, row_blocks, sample, softmax
 from pmetal.ops.swiglu import swiglu
 from tests.naive import group_of, random_ids, relative_error, tiny_policy
@@ -77,7 +77,7 @@ def test_a_compiled_or_exported_function_takes_the_fallback(calls):
 
 def test_a_model_that_we_do_not_know_may_evaluate_as_it_runs(monkeypatch):
     policy = tiny_policy()
-    policy.network = UnbatchedModel(policy.model, policy.network.lora_state)
+    policy.network = FallbackModel(policy.model, policy.network.lora_state, False)
     block = type(policy.model.layers[0])
     call = block.__call__
     monkeypatch.setattr(block, "__call__", lambda b, x, *rest: mx.eval(x) or call(b, x, *rest))

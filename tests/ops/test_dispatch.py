@@ -123,7 +123,8 @@ def test_the_kernel_has_run_before_the_cpu_is_given_its_fallback(monkeypatch):
         return logprob.fallback(*arguments)
 
     kernel = replace(logprob.KERNEL, fused=lazy_kernel, fallback=fallback)
-    check._errors(kernel, kernel.random_arguments({"T": mx.float32, "GRADIENT": False}, 1, False))
+    template = dict(logprob.variant(mx.float32, False).template)
+    check._errors(kernel, kernel.random_arguments(template, 1, False))
     assert pending.getvalue() and "->" not in pending.getvalue()
 
 

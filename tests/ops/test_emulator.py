@@ -5,6 +5,7 @@ import pytest
 
 from pmetal.ops import attention, check, logprob, registry
 from pmetal.ops.kv_format import KVFormat
+from pmetal.ops.scoring import Scoring
 from tests.emulator import REAL_GPU, as_gpu
 from tests.emulator.compiler import CLANG, KernelError
 
@@ -65,4 +66,4 @@ def test_a_kv_buffer_that_mlx_would_copy_is_refused():
     pool, table = mx.ones((32, 2, 2, 64))[..., :32], mx.array([[4, 4, 0, 0]])
     with as_gpu(), pytest.raises(AssertionError, match="would copy pool0"):
         stored = KVFormat(mx.float32, 32)
-        attention.paged_attention(mx.ones((1, 4, 32)), [pool], table, stored, 1.0, None)
+        attention.paged_attention(mx.ones((1, 4, 32)), [pool], table, stored, Scoring(1.0))

@@ -36,6 +36,15 @@ def test_any_vocabulary_size_works_up_to_its_last_token(either, vocab):
     check(np.random.default_rng(1).normal(0, 3, (1, vocab)), [vocab - 1])
 
 
+def test_a_cap_applies_to_the_values_and_the_gradient(either):
+    logits, tokens = mx.array(np.random.default_rng(3).normal(0, 9, (3, 4099))), mx.array([0, 7, 9])
+    squashed = mx.tanh(logits / 4)
+    logprobs, entropies, gradient = naive(4 * squashed, tokens, 0.6)
+    expected = logprobs, entropies, gradient * (1 - np.array(squashed) ** 2)
+    for ours, right in zip(token_logprobs(logits, tokens, 0.6, True, 4.0), expected, strict=True):
+        np.testing.assert_allclose(ours, right, atol=1e-5)
+
+
 def test_masked_logits_have_no_weight(either):
     values = np.random.default_rng(2).normal(0, 3, (2, 5000))
     values[0, 1:] = values[1, :4500] = -np.inf

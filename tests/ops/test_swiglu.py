@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from mlx_lm.models import activations, qwen3
 
-from pmetal.models.gates import Gates
+from pmetal.models.internals import Gates
 from pmetal.ops import cpu
 from pmetal.ops.swiglu import swiglu
 

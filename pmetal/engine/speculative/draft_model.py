@@ -32,7 +32,7 @@ class ModelDrafter:
                 DecodeInput(seq, len(seq.ids) + len(guesses[seq]) - len(ids), len(ids))
                 for seq, ids in uncached.items()
             ]
-            logits = self._decode(inputs, list(itertools.chain(*uncached.values())))
+            logits = self._decode(inputs, list(itertools.chain(*uncached.values())), is_draft=True)
             last = mx.array(list(itertools.accumulate(item.count for item in inputs))) - 1
             ends = [DecodeInput(item.seq, item.start + item.count - 1) for item in inputs]
             sampled = to_host(*sample(logits[last, : self._vocab], ends))
@@ -41,12 +41,18 @@ class ModelDrafter:
                     raise not_finite(self._runner.network.model, "The --draft-model's logits")
                 self._cached[seq] = len(seq.ids), [guess.token for guess in guesses[seq]]
                 guesses[seq].append(DraftToken(token, int(math.exp(logprob) * 8)))
-            uncached = {s: [guesses[s][-1].token] for s in uncached if len(guesses[s]) < room[s]}
+            unfinished = (seq for seq in uncached if len(guesses[seq]) < room[seq])
+            uncached = {seq: self._next_ids(seq, guesses[seq]) for seq in unfinished}
         return list(guesses.values())
 
     def release(self, seq: Sequence) -> None:
         self._cached.pop(seq, None)
         self._runner.release(seq)
+
+    def _next_ids(self, seq: Sequence, guesses: list[DraftToken]) -> list[int]:
+        """A recurrent state rolls back only within one pass, so each pass repeats the draft."""
+        ids = [seq.ids[-1], *(guess.token for guess in guesses)]
+        return ids if self._runner.is_recurrent else ids[-1:]
 
     def _catch_up(self, seqs: list[Sequence]) -> dict[Sequence, list[int]]:
         """Brings the draft model's KV cache nearly up to date, and returns the ids it lacks."""
@@ -65,8 +71,8 @@ class ModelDrafter:
                     inputs.append(DecodeInput(seq, read[seq], count))
                     ids += seq.ids[read[seq] : read[seq] + count]
                     read[seq] += count
-            self._decode(inputs, ids)
+            self._decode(inputs, ids, is_draft=False)
         return {seq: seq.ids[read[seq] :] for seq in seqs}
 
-    def _decode(self, inputs: list[DecodeInput], ids: list[int]) -> mx.array:
-        return self._runner.decode(inputs, mx.minimum(mx.array(ids), self._vocab - 1))
+    def _decode(self, inputs: list[DecodeInput], ids: list[int], is_draft: bool) -> mx.array:
+        return self._runner.decode(inputs, mx.minimum(mx.array(ids), self._vocab - 1), is_draft)

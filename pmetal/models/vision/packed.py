@@ -13,8 +13,11 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from pmetal.models.head import Head
+from pmetal.models.internals import PassThroughCache
+from pmetal.models.layout import Span
 from pmetal.models.lora import LoRAState
-from pmetal.models.packed import Embedded, PackedModel, Span
+from pmetal.models.packed import PackedModel, PassInputs
 from pmetal.models.vision.features import FeatureCache
 from pmetal.models.vision.processors import Processor
 from pmetal.records import Prompt
@@ -27,7 +30,7 @@ class _Images:
 
 
 @dataclass(frozen=True)
-class _QwenEmbedded(Embedded):
+class _QwenInputs(PassInputs):
     rotation: tuple[mx.array, mx.array]  # cos and sin, each [tokens, 1, head size]
     images: _Images | None
 
@@ -36,13 +39,23 @@ class PackedVisionModel(PackedModel):
     """Features take their placeholders' places, and the rest is a text model's work."""
 
     def __init__(self, model: nn.Module, lora_state: LoRAState, processor: Processor) -> None:
-        super().__init__(model, lora_state)
         self.processor = processor
         self.features = FeatureCache(functools.partial(processor.encode, model))
+        self.decoder = getattr(model.language_model, "model", model.language_model)
+        super().__init__(model, lora_state, model.language_model)
 
-    def embed(self, ids: mx.array, spans: Sequence[Span]) -> Embedded:
-        ranges = [np.arange(span.start, span.start + span.length, dtype=np.int32) for span in spans]
-        return Embedded(self._merged(ids, self._images(spans)), mx.array(np.concatenate(ranges)))
+    def inputs(self, ids: mx.array, spans: Sequence[Span]) -> PassInputs:
+        positions = super().inputs(ids, spans).positions
+        return PassInputs(self._merged(ids, self._images(spans)), positions)
+
+    def forward(self, inputs: PassInputs, caches: list[PassThroughCache]) -> mx.array:
+        h = inputs.tokens
+        for layer, cache in enumerate(caches):
+            h = self.call_block(layer, h, inputs, cache)
+        return Head(self.text.get("lm_head", self.decoder.embed_tokens))(self.decoder.norm(h))
+
+    def call_block(self, layer: int, h: mx.array, inputs: PassInputs, cache: Any) -> mx.array:
+        return self.decoder.layers[layer](h, None, cache)
 
     def _merged(self, ids: mx.array, images: _Images | None) -> mx.array:
         h = self.decoder.embed_tokens(ids[:, None])
@@ -72,20 +85,20 @@ class PackedVisionModel(PackedModel):
 class PackedQwenVLModel(PackedVisionModel):
     """Adds rotary positions in time, height and width, and Qwen3-VL's deeper features."""
 
-    def embed(self, ids: mx.array, spans: Sequence[Span]) -> Embedded:
+    def inputs(self, ids: mx.array, spans: Sequence[Span]) -> PassInputs:
         images = self._images(spans)
         h = self._merged(ids, images)
         positions = mx.array(np.concatenate(list(map(self._positions, spans)), axis=1), mx.int32)
         # Given cos and sin, a block rotates with ordinary operations. Given positions on a Mac,
         # it would run a Metal kernel that no test here can reach.
         rotation = self.blocks[0].self_attn.rotary_emb(h, positions[:, :, None])
-        return _QwenEmbedded(h, positions[0], rotation, images)
+        return _QwenInputs(h, positions[0], rotation, images)
 
-    def call_block(self, layer: int, h: mx.array, embedded: Embedded, cache: Any) -> mx.array:
-        assert isinstance(embedded, _QwenEmbedded)
+    def call_block(self, layer: int, h: mx.array, inputs: PassInputs, cache: Any) -> mx.array:
+        assert isinstance(inputs, _QwenInputs)
         # The block makes positions from the cache's offset if it has none, even with a rotation.
-        h = self.blocks[layer](h, None, cache, embedded.positions, embedded.rotation)
-        if (images := embedded.images) and layer + 1 < len(images.features):
+        h = self.decoder.layers[layer](h, None, cache, inputs.positions, inputs.rotation)
+        if (images := inputs.images) and layer + 1 < len(images.features):
             h = h.at[images.places].add(images.features[layer + 1].astype(h.dtype))
         return h
 

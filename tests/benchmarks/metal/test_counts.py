@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.metal import ours, peers, step
+from benchmarks.metal import families, ours, peers, step
 from benchmarks.metal.tracer import traced
 from benchmarks.metal.workload import MAC, QWEN3_06B, QWEN3_4B_4BIT, Workload
 
@@ -18,6 +18,18 @@ def test_launches_of_a_decode_pass(shape, plain, quantised_kv):
 
     for launches, most in zip(traced(count), (plain, quantised_kv), strict=True):
         assert 0.9 * most < launches <= most  # after a gain, lower the limit
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Qwen3.5-0.8B", "Gemma-4-E2B", "Phi-4-mini", "LFM2-1.2B"])
+def test_other_families_take_at_most_half_as_many_launches_again(name):
+    shape = families.SHAPES[name]
+    assert step.launches(families.decode_ops(shape)) / shape.layers <= 1.5 * 648 / 28
+
+
+@pytest.mark.slow
+def test_a_recurrent_blocks_launches_do_not_grow_with_its_span():
+    assert 0 < families.recurrent_launches(768) <= families.recurrent_launches(256)
 
 
 def test_launches_of_the_optimiser():
