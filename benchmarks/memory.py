@@ -45,14 +45,34 @@ CASES: list[tuple[int, int, int, dict[str, Any]]] = [
     (32, 4, 32, {"train_mode": "qlora"}),
 ]
 
+# The published widths, with a few layers of each kind and a smaller vocabulary.
+FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
+    "Qwen3.5-4B": ("qwen3_5", {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}),
+    "Gemma-4-E2B": (
+        "gemma4_text",
+        {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+        | {"vocab_size_per_layer_input": 16384},
+    ),
+    "SmolLM3-3B": ("smollm3", {"no_rope_layers": [1, 1, 1, 0], "layer_types": None}),
+}
+FAMILY_BATCH = 640, 8, 24  # the prompt is past Gemma 4's window
+
 
 @click.command()
 @click.option("--only", type=int, multiple=True, help="A case's number; repeatable.")
 @click.option("--grid/--no-grid", default=True, help="Compare peaks with the plan.")
 @click.option("--steps", default=500, show_default=True, help="Of the long run; 0 for none.")
 @click.option("--groups", is_flag=True, help="Also compare updates of 8 and 32 completions.")
+@click.option("--family", "families", type=click.Choice(list(FAMILIES)), multiple=True)
 @click.option("--child", hidden=True)
-def main(only: tuple[int, ...], grid: bool, steps: int, groups: bool, child: str | None) -> None:
+def main(
+    only: tuple[int, ...],
+    grid: bool,
+    steps: int,
+    groups: bool,
+    families: tuple[str, ...],
+    child: str | None,
+) -> None:
     """Exits 1 if a peak is over its budget or 25% from its plan, or if memory grows."""
     if child:
         print(json.dumps(_train(json.loads(child))))
@@ -69,6 +89,8 @@ def main(only: tuple[int, ...], grid: bool, steps: int, groups: bool, child: str
         if groups:
             shape = {name: QWEN3_4_LAYERS[name] for name in SHAPE}
             passed &= _groups(checkpoint("qwen3", **shape), Path(scratch), 512)
+        for name in families:
+            passed &= _family(name, Path(scratch))
     sys.exit(not passed)
 
 
@@ -100,6 +122,31 @@ def _grid(model: Path, scratch: Path, only: tuple[int, ...]) -> bool:
             f"| {result['arrays'] / 1e6:.0f} ({ratios[1]:.2f}) |",
             flush=True,
         )
+    return passed
+
+
+def _family(name: str, scratch: Path) -> bool:
+    """Compares each phase's arrays with the plan's, without the weights and the training state."""
+    from tests import real_configs
+    from tests.tiny import checkpoint
+
+    (family, cut), config = FAMILIES[name], real_configs.CONFIGS[name]
+    sizes = config.get("text_config", config) | cut | {"num_hidden_layers": 4, "vocab_size": 16384}
+    own = {key: x for key, x in sizes.items() if not re.search("model_type|dtype|token_id", key)}
+    model, passed = checkpoint(family, **own), True
+    print(f"\n| {name}, 4 layers | Plan, MB | Arrays |\n|---|--:|--:|")
+    for mode in ("off", "on"):
+        flags = {"max_steps": 1, "gradient_checkpointing": mode}
+        result = _measure(model, scratch, *FAMILY_BATCH, flags)
+        plan = {key: 1e9 * value for key, value in result["plan"].items()}
+        phases = {f"Update, checkpointing {mode}": ("training_pass_gb", "update")}
+        for title, (planned, measured) in (phases | {"Rollout": ("rollout_gb", "rollout")}).items():
+            used = result[measured] - plan["weights_gb"]
+            used -= plan["training_state_gb"] * (measured == "update")  # the first update makes it
+            passed &= used <= plan[planned] * (1 + TOLERANCE)
+            if mode == "on" or title != "Rollout":
+                cells = f"{plan[planned] / 1e6:.0f} | {used / 1e6:.0f} ({used / plan[planned]:.2f})"
+                print(f"| {title} | {cells} |", flush=True)
     return passed
 
 
@@ -201,6 +248,7 @@ def _train(given: dict[str, Any]) -> dict[str, Any]:
         summary = run(GrpoSettings(**given))
     arrays = max(mx.get_peak_memory(), *before_updates)
     peaks = {"resident": peak_resident(), "arrays": arrays, "update": max(of_updates)}
+    peaks["rollout"] = max(before_updates)
     return {"plan": summary["memory_plan"], "trace": trace, **peaks}
 
 

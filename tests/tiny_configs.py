@@ -213,7 +213,7 @@ _ARCHITECTURES = {
         | dict.fromkeys(("embedding_multiplier", "logits_scaling", "residual_multiplier"), 1.0)
         | dict.fromkeys(("attention_bias", "mamba_proj_bias", "mamba_conv_bias"), False)
         | {"layer_types": ["mamba", "attention"], "attention_multiplier": 0.3}
-        | {"mamba_n_heads": 2, "mamba_d_head": 32, "mamba_n_groups": 1}
+        | {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_n_groups": 1}
         | {"mamba_d_state": 32, "mamba_d_conv": 4},
     ),
     "olmo3": (

@@ -130,8 +130,7 @@ def plan_memory(workload: Workload, budget_bytes: int) -> MemoryPlan:
 def _fit(workload: Workload, budget_bytes: int, held: dict[str, int], room: int) -> MemoryPlan:
     """Fits each phase into `room` bytes. A phase that cannot fit gets its smallest size."""
     model, update, rollout = workload.model, workload.update, workload.rollout
-    loading = 2 * model.width * model.largest_tensor if model.is_quantised else 0
-    phases: dict[str, float] = {"loading": loading}
+    phases: dict[str, float] = {"loading": model.loading_bytes}
     budget, seqs, tokens, recompute, logit_rows = Budget(), 0, 0, False, 0
     paused = 0.0
     if rollout:

@@ -66,6 +66,7 @@ class ModelShape:
     parameters: int
     largest_tensor: int  # in parameters
     weight_bytes: int
+    loading_bytes: int  # the largest float tensor, as it is read to be quantised
     lora_parameters: int  # for each unit of rank
     is_quantised: bool
     is_packed: bool  # if not, it takes the fallback path
@@ -102,6 +103,8 @@ class ModelShape:
         experts = _first(shape, "num_experts_per_tok", "moe_top_k", "top_k_experts") or 2
         dtype = _dtype(config, settings.dtype)
         width = 2 if "16" in dtype else 4
+        stored_width = 2 if "16" in _stored_dtype(config) else 4
+        quantise = quantise and not _quantisation(config)
         has_experts = any(isinstance(module, SwitchLinear) for module in modules.values())
         scheme = _quantisation(config) or (QLORA if quantise else {})
         tensors = {name: x.size for name, x in dict(tree_flatten(model.parameters())).items()}
@@ -122,6 +125,7 @@ class ModelShape:
             parameters=sum(tensors.values()),
             largest_tensor=max(tensors.values()),
             weight_bytes=int(sum(n * (packed.get(name) or width) for name, n in tensors.items())),
+            loading_bytes=stored_width * max(tensors.values()) if quantise else 0,
             lora_parameters=sum(_lora_parameters(modules[path].weight) for path in adapted),
             is_quantised=bool(scheme),
             is_packed=is_packed,
@@ -203,7 +207,11 @@ def _first(shape: Config, *names: str) -> int | None:
 def _dtype(config: Config, asked: str) -> str:
     if asked != "auto":
         return asked
-    shapes = (config, text_config(config)) if device.on_gpu() else ()
+    return _stored_dtype(config) if device.on_gpu() else "float32"
+
+
+def _stored_dtype(config: Config) -> str:
+    shapes = config, text_config(config)
     stored = (shape.get(key) for shape in shapes for key in ("dtype", "torch_dtype"))
     return str(next(filter(None, stored), "float32"))
 

@@ -146,9 +146,12 @@ def _inverse(x: mx.array) -> mx.array:
 
 
 def _one_token(state: mx.array, *inputs: mx.array) -> tuple[mx.array, mx.array]:
+    """One product reads the old state for both the key and the query."""
     q, k, v, log_decay, beta = (x.astype(mx.float32).swapaxes(1, 2) for x in inputs)
-    q, k = (mx.repeat(x, v.shape[1] // x.shape[1], axis=1) for x in (q, k))
-    state = mx.exp(log_decay)[..., None] * state
-    update = beta[..., None] * (v - k @ state.swapaxes(-1, -2))
-    state = state + update.swapaxes(-1, -2) * k
-    return (q @ state.swapaxes(-1, -2)).swapaxes(1, 2).astype(inputs[2].dtype), state
+    both = mx.repeat(mx.concatenate([k, q], axis=2), v.shape[1] // k.shape[1], axis=1)
+    decay, (k, q) = mx.exp(log_decay)[..., None], mx.split(both, 2, axis=2)
+    of_key, of_query = mx.split(decay * (both @ state.swapaxes(-1, -2)), 2, axis=2)
+    update = beta[..., None] * (v - of_key)
+    y = of_query + update * (k * q).sum(-1, keepdims=True)
+    state = mx.addmm(decay * state, update.swapaxes(-1, -2), k)
+    return y.swapaxes(1, 2).astype(inputs[2].dtype), state
