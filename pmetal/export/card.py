@@ -15,8 +15,13 @@ from pmetal.models.record import TrainingRecord
 _LIBRARIES = {"peft": "peft", "mlx": "mlx", "hf": "transformers"}
 
 
-def model_card(target: Target, base: str, record: TrainingRecord | None, kept: float | None) -> str:
-    """`base` and `record` must be free of private paths. `kept` is as `Export.update_kept`."""
+def model_card(
+    target: Target, base: str, record: TrainingRecord | None, kept: float | None, model_type: str
+) -> str:
+    """`base` and `record` must be free of private paths. `kept` is as `Export.update_kept`.
+
+    `model_type` is that of the model that transformers will load.
+    """
     vision, details = bool(record and record.vlm), record.details if record else {}
     header = ModelCardData(
         base_model=base if is_on_hub(base) else None,
@@ -33,7 +38,7 @@ def model_card(target: Target, base: str, record: TrainingRecord | None, kept: f
         commands = "\n".join(next_commands(target.format, Path("THIS_MODEL"), base).values())
         sections += ["## Use", f"```sh\n{commands}\n```"]
     else:
-        sections += ["## Use", f"```python\n{_usage(target.format, vision)}\n```"]
+        sections += ["## Use", f"```python\n{_usage(target.format, vision, model_type)}\n```"]
     if record:
         shown = details | record.model_dump(include={"max_completion_length", "reasoning_rewards"})
         lines = (f"{name} = {json.dumps(value)}" for name, value in shown.items())
@@ -41,11 +46,12 @@ def model_card(target: Target, base: str, record: TrainingRecord | None, kept: f
     return "\n\n".join(sections) + "\n"
 
 
-def _usage(format: str, vision: bool) -> str:
+def _usage(format: str, vision: bool, model_type: str) -> str:
     if format == "mlx":
         module, second = ("mlx_vlm", "processor") if vision else ("mlx_lm", "tokenizer")
         return f'from {module} import load\n\nmodel, {second} = load("THIS_MODEL")'
-    auto = "AutoModelForImageTextToText" if vision else "AutoModelForCausalLM"
+    has_tower = vision or model_type == "mistral3"  # which has no class for text alone
+    auto = "AutoModelForImageTextToText" if has_tower else "AutoModelForCausalLM"
     if format == "hf":
         return f'from transformers import {auto}\n\nmodel = {auto}.from_pretrained("THIS_MODEL")'
     return (

@@ -100,7 +100,8 @@ def export_run(
         kept = share if adapter else None
         if record:
             write_record(partial, record)
-        card = model_card(target, public_name(base), record, kept)
+        config = hub.read_optional(partial, "config.json") or hub.read_config(source)
+        card = model_card(target, public_name(base), record, kept, config["model_type"])
         (partial / "README.md").write_text(card, encoding="utf-8")
         finders.unlink(missing_ok=True)
         partial.replace(output)

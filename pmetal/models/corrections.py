@@ -14,6 +14,7 @@ from mlx_lm.models.rope_utils import SuScaledRoPE, initialize_rope
 
 from pmetal.models.config import ORIGINAL_CONTEXT, Config, layer_ropes, layer_windows, text_config
 from pmetal.models.families import SLIDING, is_verified
+from pmetal.models.internals import NotPackableError
 
 
 def correct_model(model: nn.Module, config: Config) -> list[str]:
@@ -154,6 +155,11 @@ def _call_with_window(
 def _call_with_longrope(decoder: Any, ids: mx.array, cache: Any = None, *rest: Any) -> mx.array:
     """Refills the KV cache when a sequence outgrows the short factors, as transformers does."""
     length = ids.shape[1]
+    if cache and isinstance(cache[0].offset, mx.array):
+        raise NotPackableError(
+            f"its RoPE changes beyond {decoder.short_context} tokens, which a prompt and its "
+            "completion may exceed under --max-seq-len and --max-completion-length"
+        )
     if cache is not None and (offset := cache[0].offset) <= decoder.short_context:
         cache[0].ids = mx.concatenate([cache[0].ids[:, :offset], ids], axis=1) if offset else ids
         mx.eval(cache[0].ids)

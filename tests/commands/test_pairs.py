@@ -1,14 +1,16 @@
-"""Every pair of features in one run, each leaving its own mark in the log."""
+"""Every pair of features in one run, each leaving its own mark in the log, or refused."""
 
 import itertools
 import json
 
 import pytest
 
-from tests import tiny_vision
-from tests.distributed.on_ranks import finish, outcome, take_runs
+from pmetal.errors import InputError
+from tests import tiny, tiny_vision
+from tests.distributed.on_ranks import finish_runs, outcome
 from tests.engine.eager import draft_every_guess
 from tests.rewards.model.classifiers import RECORDED, write_classifier
+from tests.rollout.tools import sample_tools
 from tests.training import runs
 
 pytestmark = pytest.mark.slow
@@ -24,10 +26,28 @@ SETTINGS = {
     "partial": {"partial_rollouts": True},
     "vision": {"vlm": True, "chat_template": None},
     "qlora": {"train_mode": "qlora"},
+    "recurrent": {},
+    "sliding": {},
+    "fallback": {},
+    "curriculum": {"curriculum": True},
+    "teacher": {},
+    "held-out": {"eval_fraction": 0.2},
+    "tools": {"tools": [sample_tools.__file__], "chat_template": None, "tool_workers": 1},
     "resume": {"max_steps": STEPS - 1},
     "ranks": {},
 }
-PAIRS = list(itertools.combinations(SETTINGS, 2))
+MODELS = {"recurrent": "qwen3_5", "sliding": "gemma4", "fallback": tiny.PLAIN_FAMILY}
+REFUSED = {
+    ("partial", "tools"): "cannot pause an episode",
+    ("vision", "teacher"): "not shown images",
+    ("vision", "tools"): "--tools cannot be used with --vlm",
+    ("curriculum", "teacher"): "passes over groups that a --teacher",
+}
+PAIRS = [
+    pair
+    for pair in itertools.combinations(SETTINGS, 2)
+    if pair not in REFUSED and not set(pair) <= {"vision", *MODELS}
+]
 
 
 def settings_for(folder, pair):
@@ -35,6 +55,11 @@ def settings_for(folder, pair):
     given = {"max_steps": STEPS, "max_completion_length": 6, "temperature": 0.7, "beta": 0.1}
     given |= SETTINGS[pair[0]] | SETTINGS[pair[1]]
     rows = [{"prompt": f"{n} a a a a b b b b a b a b"} for n in range(5)]
+    family = next((MODELS[name] for name in pair if name in MODELS), None)
+    if family:
+        given["model"] = str(tiny.checkpoint(family))
+    if "teacher" in pair:
+        given["teacher"] = str(tiny.checkpoint(family, seed=1) if family else runs.model(seed=1))
     if "vision" in pair:
         given["model"] = str(tiny_vision.checkpoint("qwen2_vl"))
         for n, row in enumerate(rows[1:]):
@@ -55,7 +80,7 @@ def check(folder, pair):
     assert steps[-1]["kl"] > 0
     gap = steps[0]["sampling/logp_diff_mean"]  # before any policy is stale
     marks = {
-        "dapo": "dynamic_sampling/rounds" in steps[0],
+        "dapo": "rewards/overlong/mean" in steps[0],
         "gspo": summary["method"] == "gspo",
         "kv": gap > 1e-3,
         "speculation": any(step["speculative/acceptance_rate"] is not None for step in steps),
@@ -64,10 +89,16 @@ def check(folder, pair):
         "partial": runs.config(folder)["max_policy_age"] > 1,
         "vision": "vision_gb" in summary["memory_plan"],
         "qlora": "loading_gb" in summary["memory_plan"],
+        **{name: family in summary["model"].split("/")[-1] for name, family in MODELS.items()},
+        "curriculum": "curriculum/waiting" in steps[0],
+        "teacher": steps[0].get("teacher/kl", 0) > 0,
+        "held-out": len(runs.lines(folder, "eval")) >= 2,
+        "tools": "tools/call_frequency" in steps[0],
         "resume": len(runs.lines(folder, "start")) == 2,
         "ranks": summary["ranks"] == 2,
     }
-    assert {name for name, is_there in marks.items() if is_there} == set(pair)
+    off = {"kv", "speculation"} if "fallback" in pair else set()  # as its warning says
+    assert {name for name, is_there in marks.items() if is_there} == set(pair) - off
     assert gap < 0.5
 
 
@@ -86,12 +117,19 @@ def test_a_pair_trains(tmp_path, monkeypatch, pair):
         assert runs.result(tmp_path / "parts") == runs.result(tmp_path / "whole")
 
 
+@pytest.mark.parametrize("pair", REFUSED, ids="+".join)
+def test_a_pair_that_cannot_work_is_refused_at_the_start(tmp_path, pair):
+    with pytest.raises(InputError, match=REFUSED[pair]):
+        runs.run_with("grpo", settings_for(tmp_path / "parts", pair))
+    assert not (tmp_path / "parts/run").exists()
+
+
 def test_every_feature_trains_on_two_ranks(tmp_path):
     pairs, plans = [pair for pair in PAIRS if "ranks" in pair], {}
     for pair in pairs:
         plans[pair[0]] = ["grpo", settings_for(tmp_path / pair[0], pair)]
     plans["resumed"] = ["grpo", plans["resume"][1] | {"resume": True, "max_steps": STEPS}]
-    finish(take_runs(tmp_path, 2, plans))
+    finish_runs(tmp_path, 2, plans)
     for pair in pairs:
         assert outcome(tmp_path, 1, pair[0])["ok"]
         check(tmp_path / pair[0], pair)

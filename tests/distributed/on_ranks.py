@@ -6,6 +6,7 @@ Each of those ranks takes a list of runs in turn, as starting is slow.
 import contextlib
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -76,6 +77,12 @@ def take_runs(folder, size, plans, silence_s=heartbeat.SILENCE_S):
     return launch(folder, size, ["-c", _RANK, str(silence_s)])
 
 
+def finish_runs(folder, size, plans, **options):
+    """Takes the runs to their end, and shows the ranks' output if one of them died."""
+    _, errors = finish(take_runs(folder, size, plans, **options))
+    assert "Traceback" not in errors and "[WARN]" not in errors, errors
+
+
 def outcome(folder, rank, name):
     return json.loads((folder / f"rank-{rank}/{name}.json").read_text())
 
@@ -94,10 +101,11 @@ def recorded_gradients():
 
 
 def _free_ports(count):
+    """They lie below those that the system hands out, so nothing takes one before its rank does."""
     while True:
-        with contextlib.ExitStack() as stack, contextlib.suppress(OSError, OverflowError):
-            first = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for port in range(first + 1, first + count):
+        first = random.SystemRandom().randrange(10_000, 32_000)
+        with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
+            for port in range(first, first + count):
                 stack.enter_context(socket.create_server(("127.0.0.1", port)))
             return first
 

@@ -9,6 +9,7 @@ import pytest
 
 from tests.distributed.on_ranks import (
     finish,
+    finish_runs,
     launch,
     outcome,
     output,
@@ -64,8 +65,7 @@ def two(tmp_path_factory):
     )
     plans |= plan(folder, "timeout", {"timeout": 1e-9}, command="train")
     plans |= plan(folder, "broken", reward=TOY + "broken", async_rewards=True, max_steps=9)
-    _, errors = finish(take_runs(folder, 2, plans))
-    assert "Traceback" not in errors and "[WARN]" not in errors, errors
+    finish_runs(folder, 2, plans)
     return SimpleNamespace(folder=folder, first=folder / "rank-0", second=folder / "rank-1")
 
 
@@ -175,7 +175,7 @@ def test_a_slow_rank_is_waited_for(tmp_path):
     (tmp_path / "rank-1").mkdir()
     (tmp_path / "rank-1/pace").write_text("14")
     plans = plan(tmp_path, "slow", reward=TOY + "paced", max_steps=1)
-    finish(take_runs(tmp_path, 2, plans, silence_s=8))
+    finish_runs(tmp_path, 2, plans, silence_s=8)
     assert outcome(tmp_path, 0, "slow")["ok"]
     assert runs.lines(tmp_path / "rank-0/slow", "step")[0]["time/reward_wait_s"] > 10
 

@@ -92,13 +92,14 @@ def test_the_fallback_decodes_a_batch_in_one_call_and_says_why_it_is_taken(caplo
 
 
 @pytest.mark.slow
-def test_longrope_is_packed_only_within_its_original_context():
+def test_longrope_is_packed_only_within_its_original_context(caplog):
     limit = json.loads((tiny.checkpoint("phi4_mini") / "config.json").read_text())[
         "original_max_position_embeddings"
     ]
     short, long = (tiny_policy("phi4_mini", longest=limit + extra) for extra in (0, 1))
     assert isinstance(short.network, PackedModel) and short.context == limit
     assert isinstance(long.network, FallbackModel) and not long.network.is_batched
+    assert f"its RoPE changes beyond {limit} tokens" in caplog.text
     ids = mx.array([random_ids(limit, 0)])
     assert mx.allclose(short.model(ids), long.model(ids), atol=1e-5)
     seqs = finish(tiny_engine(long), requests([limit - 3], 2, max_tokens=3))

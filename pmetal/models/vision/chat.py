@@ -8,7 +8,7 @@ from typing import Any
 from pmetal.config.sections import PromptSettings
 from pmetal.errors import InputError
 from pmetal.models.chat import Chat
-from pmetal.models.template import as_parts
+from pmetal.models.messages import as_parts
 from pmetal.models.vision.processors import Processor
 from pmetal.records import Message, Problem, Prompt
 

@@ -166,7 +166,7 @@ def load_processor(folder: Path, name: str, max_size: int) -> Processor:
         kind = "a vision model that --vlm cannot train" if config.get("vision_config") else None
         raise InputError(
             f"{name} is {kind or 'a text model'} ({family}). "
-            f"For rows without images, drop --vlm; otherwise choose a {known} model."
+            f"Do without --vlm and images, or choose a {known} model."
         )
     options = hub.read_optional(folder, "processor_config.json").get("image_processor")
     options = options or hub.read_optional(folder, "preprocessor_config.json")

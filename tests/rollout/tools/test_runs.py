@@ -14,7 +14,7 @@ from pmetal.errors import InputError
 from pmetal.memory.costs import BatchShape
 from pmetal.server.tool_calls import ParsedToolCall, ToolCallParser
 from tests import tiny
-from tests.distributed.on_ranks import finish, outcome, take_runs
+from tests.distributed.on_ranks import finish_runs, outcome
 from tests.rollout.tools import sample_tools
 from tests.training import runs
 
@@ -141,6 +141,6 @@ def test_the_plan_gives_each_episode_room_for_a_prompt_of_its_whole_length():
 @pytest.mark.slow
 def test_two_ranks_each_run_their_own_environments(tmp_path):
     given = DICE | {"max_completion_length": 4, "async_rewards": True, "tool_workers": 1}
-    finish(take_runs(tmp_path, 2, {"dice": ["grpo", runs.settings_for(tmp_path, **given)]}))
+    finish_runs(tmp_path, 2, {"dice": ["grpo", runs.settings_for(tmp_path, **given)]})
     assert outcome(tmp_path, 1, "dice")["ok"] and runs.summary(tmp_path)["ranks"] == 2
     assert [line["rewards/total/mean"] for line in runs.lines(tmp_path, "step")] == [0, 0]
