@@ -21,11 +21,13 @@ from transformers import logging as transformers_logging
 
 from pmetal.errors import InputError
 from pmetal.models.config import mlx_config
+from pmetal.models.corrections import limited_to
 from pmetal.models.trial import NOT_TRIED, choose_path
 from tests import real_configs
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 _TABLE = re.compile(r"(?<=<!-- architectures -->\n).*?(?=<!-- end -->)", re.DOTALL)
+_LONGEST = 2048 + 1024  # tokens, with the default limits
 _ROWS = {
     "packed": "Fast",
     "batched": "Fallback, batched",
@@ -102,7 +104,7 @@ def outcome(name):
     reason = None
     for config in _configs(name):
         try:
-            choice = choose_path(mlx_config(config))
+            choice = choose_path(limited_to(mlx_config(config), _LONGEST))
         except InputError as error:
             reason = reason or str(error)
             continue

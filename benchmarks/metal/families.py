@@ -10,7 +10,19 @@ from benchmarks.metal.tracer import Tracer, traced
 from benchmarks.metal.workload import MAC, QWEN3_06B, Shape, Workload
 from tests import real_configs
 
-SHAPES = {name: Shape.of(name, config) for name, config in real_configs.CONFIGS.items()}
+_DENSE = real_configs.CONFIGS["Qwen3.5-4B"]
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+_EXPERTS |= {"decoder_sparse_step": 1, "norm_topk_prob": True}
+_SHARED_EXPERT = {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 512}
+_WITH_EXPERTS = {
+    "Qwen3-MoE": QWEN3_06B.config | _EXPERTS | {"model_type": "qwen3_moe"},
+    "Qwen3.5-MoE": _DENSE
+    | {
+        "model_type": "qwen3_5_moe",
+        "text_config": _DENSE["text_config"] | _EXPERTS | _SHARED_EXPERT,
+    },
+}
+SHAPES = {name: Shape.of(name, x) for name, x in (real_configs.CONFIGS | _WITH_EXPERTS).items()}
 RECURRENT = "Qwen3.5-0.8B"
 SPANS = (256, 512, 1024)
 

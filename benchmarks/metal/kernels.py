@@ -29,7 +29,16 @@ def _lora(op: Op, inputs: Named, outputs: Named) -> Op:
     return replace(op, flops=2 * inputs["x"].shape[0] * sum(x.size for x in factors))
 
 
-_COSTS: dict[str, Callable[[Op, Named, Named], Op]] = {"lora": _lora, "attention": _attention}
+def _expert_lora(op: Op, inputs: Named, outputs: Named) -> Op:
+    a, b = inputs["a"], inputs["b"]
+    return replace(op, flops=2 * inputs["experts"].size * (a.size + b.size) // a.shape[0])
+
+
+_COSTS: dict[str, Callable[[Op, Named, Named], Op]] = {
+    "lora": _lora,
+    "expert_lora": _expert_lora,
+    "attention": _attention,
+}
 
 
 def custom_kernel(name: str, inputs: Named, outputs: Named) -> Op:

@@ -11,6 +11,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from pmetal.errors import InputError
+from pmetal.ops import expert_lora
 from pmetal.ops.adapted_linear import adapted_linear
 from pmetal.ops.noise import as_words, key_of, random_bits
 
@@ -23,10 +24,19 @@ class LoRAState:
     """Shared by all of a model's LoRA layers, whose callers pass them nothing but `x`."""
 
     enabled: bool = True
+    is_decoding: bool = False  # so that no gradient is needed
     dropout: float = 0.0
     # [..., 2], one for each position of `x`; None for no dropout. `nn.Dropout` will not do: it
     # draws anew when a block is recomputed, and between the old and the new log-probs.
     token_keys: mx.array | None = None
+
+    @contextlib.contextmanager
+    def decoding(self) -> Iterator[None]:
+        self.is_decoding = True
+        try:
+            yield
+        finally:
+            self.is_decoding = False
 
     @contextlib.contextmanager
     def keyed(self, token_keys: mx.array | None) -> Iterator[None]:
@@ -82,12 +92,13 @@ class ExpertLoRA(nn.Module):
         self.lora_b = mx.zeros((linear.num_experts, linear.output_dims, rank))
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
-        y, term = self.linear(x, indices, sorted_indices=sorted_indices), x
+        y = self.linear(x, indices, sorted_indices=sorted_indices)
         if not self.lora_state.enabled:
             return y
-        for weight in (self.lora_a.swapaxes(1, 2), self.lora_b.swapaxes(1, 2)):
-            term = mx.gather_mm(term, weight, rhs_indices=indices, sorted_indices=sorted_indices)
-        return y + (self.scale * term).astype(x.dtype)
+        arguments = x, y, indices, self.lora_a, self.lora_b, self.scale
+        if self.lora_state.is_decoding:
+            return expert_lora.add_expert_lora(*arguments)
+        return expert_lora.fallback(*arguments, sorted_indices)
 
 
 def target_layers(model: nn.Module, blocks: Sequence[nn.Module], targets: str | None) -> list[str]:

@@ -70,7 +70,7 @@ class PackedModel:
 
     def decode(self, inputs: PassInputs, attend: Attend, recur: Recur) -> mx.array:
         """Like `hidden`, for a few tokens: it stacks projections, and cannot be differentiated."""
-        with self.projections.applied():
+        with self.projections.applied(), self.lora_state.decoding():
             return self._run(inputs, attend, recur, None, recompute=False)
 
     def inputs(self, ids: mx.array, spans: Sequence[Span]) -> PassInputs:

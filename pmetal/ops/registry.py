@@ -1,7 +1,17 @@
 """Lists the Metal kernels, and says which of them are in use on this machine."""
 
 from pmetal.errors import InputError
-from pmetal.ops import attention, device, dispatch, kv_format, logprob, lora, sample, swiglu
+from pmetal.ops import (
+    attention,
+    device,
+    dispatch,
+    expert_lora,
+    kv_format,
+    logprob,
+    lora,
+    sample,
+    swiglu,
+)
 
 KERNELS = {
     "logprob": logprob.KERNEL,
@@ -10,6 +20,7 @@ KERNELS = {
     "swiglu": swiglu.KERNEL,
     "quantise": kv_format.KERNEL,
     "lora": lora.KERNEL,
+    "expert_lora": expert_lora.KERNEL,
 }
 FALLBACK = "twin"  # the spelling in summary.json and in `pmetal doctor --json`
 

@@ -57,6 +57,7 @@ def test_it_samples_what_a_cpu_does(family, bits):
         engine = tiny_engine(policy)
         seqs = finish(engine, asked)
     assert launches["attention"] and launches["lora"]
+    assert bool(launches["expert_lora"]) == (family == "qwen3_moe")
     assert engine.runner.compiled.traces == 1
     assert [seq.ids for seq in seqs] == [seq.ids for seq in expected]
     assert gap(policy, seqs).max() < 1e-4

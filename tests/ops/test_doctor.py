@@ -42,7 +42,7 @@ def test_on_a_gpu_every_variant_is_checked_and_right():
     with as_gpu(with_checks=True):
         result = doctor("--json")
     report = json.loads(result.stdout)
-    assert [trial["fault"] for trial in report["trials"]] == [None] * 35
+    assert [trial["fault"] for trial in report["trials"]] == [None] * 37
     assert [case["fault"] for case in report["attention_backward"]] == [None] * 4
     assert result.exit_code == 0 and report["ok"] and set(report["kernels"].values()) == {"metal"}
 

@@ -2,6 +2,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from pmetal.ops.expert_lora import add_expert_lora
 from pmetal.ops.lora import LoRATerm, add_lora
 from tests.emulator import as_gpu
 
@@ -37,3 +38,14 @@ def test_sizes_that_do_not_suit_the_kernel_take_matrix_products(rows, size, rank
     with as_gpu() as launches:
         assert_right(add_lora(*case), *case)
     assert not launches
+
+
+@pytest.mark.parametrize(("x_shape", "shape"), [((3, 1), (3, 2)), ((6,), (6,)), ((1, 2), (1, 2))])
+def test_each_row_gets_the_term_of_its_own_expert(either, x_shape, shape):
+    random = np.random.default_rng(0)
+    shapes = (*x_shape, 1, 270), (*shape, 1, 300), (5, 4, 270), (5, 300, 4)
+    x, base, a, b = (random.normal(0, 0.3, size).astype(np.float32) for size in shapes)
+    experts = random.integers(0, 5, shape, np.uint32)
+    expected = base + 1.5 * x @ a[experts].swapaxes(-1, -2) @ b[experts].swapaxes(-1, -2)
+    ours = add_expert_lora(*map(mx.array, (x, base, experts, a, b)), 1.5)
+    np.testing.assert_allclose(ours, expected, atol=1e-4)
