@@ -1,6 +1,10 @@
 """Replays recorded completions through the real engine, drafters and drafting rule.
 
-The engine's clock is the meter's, so the rule chooses its drafts as it would on that chip.
+The engine's clock is the meter's, so the rule chooses its drafts as it would on that chip. Runs
+differ, because the rule reacts to the drafters' host time, which is measured.
+
+The draft model's guesses were recorded on the true text. So after a wrong guess, its confidence in
+the next one is not quite what it would be in a run.
 """
 
 import gc

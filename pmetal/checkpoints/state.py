@@ -1,4 +1,9 @@
-"""What a checkpoint holds besides tensors, and the keys under which state.json stores it."""
+"""What a checkpoint holds besides tensors, and the keys under which state.json stores it.
+
+A field with an alias is stored under that alias. `teacher` is the step source's state: the position
+in the shuffled problems, how many groups DAPO has yet to replace, the curriculum, and the groups
+that were sampled ahead. Random numbers come from the seed and a position, so need no state.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self

@@ -1,4 +1,15 @@
-"""Writes checkpoints atomically, verifies them on reading, and keeps the newest three."""
+"""Writes checkpoints atomically, verifies them on reading, and keeps the newest three.
+
+A checkpoint is a folder such as checkpoints/step-000050/, which holds:
+
+    weights.safetensors             the trained weights, in float32
+    m.safetensors, v.safetensors    AdamW's moments
+    reference.safetensors           the starting --adapter, if there was one
+    state.json                      `format_version`, `step`, `state` (a `SavedState`), and the
+                                    `sha256` of `state` and of each file above
+
+A newer format is refused. `commands/migration.py` lets a run of format 1 resume.
+"""
 
 import hashlib
 import json

@@ -7,6 +7,10 @@ Problems are drawn up to `lag` (--max-policy-age) steps before the step that tra
   samples only until its own groups are finished, and the others go on under the new weights.
 
 Either way, what a step trains on does not depend on how long its scoring takes.
+
+With asynchronous rewards alone, the last step samples ahead too, so that the run can be extended
+exactly. With both, the next step's groups are also finished before the update, which is why the
+default lag is then one more.
 """
 
 import logging
@@ -90,7 +94,11 @@ class RolloutBuffer:
         return scored
 
     def select(self, scored: list[ScoredGroup], step: int) -> list[ScoredGroup]:
-        """Returns the groups to train on. If dynamic sampling keeps none, the last ones sampled."""
+        """Returns the groups to train on. If dynamic sampling keeps none, the last ones sampled.
+
+        Only the other rewards, such as the length penalty, and the KL term then give a gradient.
+        With a lag, a later step draws the shortfall, so it samples at most twice its prompts.
+        """
         if not self._dynamic_sampling:
             return scored
         kept = [group for group in scored if is_informative(group)]

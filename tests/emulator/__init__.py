@@ -1,4 +1,15 @@
-"""Runs the shipped Metal source where there is no Apple GPU. See docs/kernels.md."""
+"""Runs the shipped Metal source where there is no Apple GPU. See docs/kernels.md.
+
+It compiles the source that MLX generates, runs each thread as a fiber, and catches:
+
+- races, missing barriers and wrong barrier flags;
+- overruns, reads of unwritten memory, and partly written outputs;
+- threads that diverge at a barrier or a SIMD operation;
+- over 32 KB of threadgroup memory, or over 31 buffers;
+- mixed address spaces and C++17, if `clang++` is installed.
+
+Builds are cached in ~/.cache/pmetal/emulator/.
+"""
 
 import collections
 import contextlib
