@@ -50,7 +50,11 @@ class TextSpan(NamedTuple):
 
 
 def final_marks(reply: str, truncated: bool = False) -> list[TextSpan]:
-    """Returns the last mark, with the earlier marks that belong to the same answer."""
+    """Returns the last mark, with the earlier marks that belong to the same answer.
+
+    Marks that stand side by side are one answer that lists them all. A later mark that corrects an
+    earlier one replaces it.
+    """
     # The last line of a truncated reply may have lost digits.
     lines = [line for line in _lines(reply) if not (truncated and line.end == len(reply))]
     return _final_run(reply, [*_tags(reply), *_boxes(reply), *lines])

@@ -47,6 +47,7 @@ def judge_messages(rubric: str, problem: Problem, reply: str) -> list[Message]:
 def read_grade(answer: str) -> float | None:
     """The grade, or None if the answer has none from 0 to 1.
 
+    It may be written as `Grade: 0.8`, a bare number, `8/10` or `{"grade": 0.8}`.
     Of several, the lowest counts, so a reply gains nothing if the judge repeats one that it claims.
     """
     text = split_thinking(answer).reply or ""

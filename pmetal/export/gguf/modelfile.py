@@ -1,4 +1,8 @@
-"""Writes the Modelfile from which `ollama create` makes a model."""
+"""Writes the Modelfile from which `ollama create` makes a model.
+
+Its template has no tool calls. Ollama replaces the template with its own for Gemma 4, and its
+sliding window is one token wider than Gemma's.
+"""
 
 import json
 import logging

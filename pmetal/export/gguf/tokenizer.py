@@ -2,6 +2,11 @@
 
 GGUF has no place for a tokenizer's pipeline, only for the name of one that llama.cpp has built in.
 The name is chosen from the pipeline that transformers ran in training.
+
+Some differences remain. llama.cpp reads a control token that a user types as that token, and does
+not compose accents that are typed apart from their letters. With Mistral's Tekken tokenizer,
+version 9222 splits words at combining marks. With Mistral's older one, text outside a chat gets no
+leading space.
 """
 
 import json

@@ -1,4 +1,7 @@
-"""What a reward model reads: its own template and tokenizer, cut to its length."""
+"""What a reward model reads: its own template and tokenizer, cut to its length.
+
+The start of the prompt is cut first, and then the end of the completion.
+"""
 
 import bisect
 import re

@@ -2,6 +2,9 @@
 
 The worker has none of the user's environment variables, and is sent only folders' paths. Each child
 reads its own job, so the memory that a reply inherits has never held a test or a secret.
+
+Memory, threads and the folder's size are polled. macOS has no hard limit on memory, so there a
+program can exceed it between two polls.
 """
 
 import contextlib

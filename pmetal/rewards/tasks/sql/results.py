@@ -1,4 +1,8 @@
-"""Works out which results count as the gold query's, and grades queries. It runs in a worker."""
+"""Works out which results count as the gold query's, and grades queries. It runs in a worker.
+
+Repeated rows and the order of columns count. Rows that the gold's ORDER BY leaves tied may come in
+any order, and any of them may fill a LIMIT.
+"""
 
 import re
 from collections import Counter
