@@ -17,7 +17,6 @@ from pmetal.ops.attention import PAGE
 from pmetal.ops.causal import TILE, is_fused, unfused_scores
 
 _FUSED_QUERIES = 1024  # the queries whose scores a fused backward pass is assumed to hold
-_STATE_INTERVAL = 4  # tokens between the states that the delta rule's kernel is assumed to keep
 # The most copies of a chunk of logits, and of all a micro-batch's logits.
 _LOGIT_COPIES, _LOGIT_COPIES_IN_TURN = (10, 5), (4, 2)
 
@@ -58,21 +57,29 @@ class UpdateCost:
 
     def training_pass(self, tokens: int, recompute: bool) -> int:
         """Counts the forward and backward pass of a micro-batch with this many tokens."""
+        own = self._own_pass(tokens, recompute, in_kernel=False)
+        if device.on_gpu() and self.model.is_packed:  # the delta rule may run either way
+            own = max(own, self._own_pass(tokens, recompute, in_kernel=True))
+        return max(own, self._teacher_pass(tokens))
+
+    def _own_pass(self, tokens: int, recompute: bool, in_kernel: bool) -> int:
         model, batch = self.model, self.batch
-        kept = [self._kept(block, tokens, recompute) for block in model.blocks]
+        kept = [self._kept(block, tokens, recompute, in_kernel) for block in model.blocks]
         scores = max((self._scores(x, tokens, is_kept=False) for x in model.attention), default=0)
         working = 0.8 * max(kept) + 2 * scores
         if not recompute:
             stored = sum(kept)
         elif not model.is_packed:  # it recomputes a whole sequence at a time
             one = min(tokens, batch.prompt_tokens + batch.completion_tokens)
-            stored = sum(self._kept(block, one, recompute) for block in model.blocks)
+            stored = sum(self._kept(block, one, recompute, in_kernel) for block in model.blocks)
         else:
             stored = len(kept) * tokens * model.hidden * model.width
             working = max(kept) + (scores if self._is_in_turn() else working)
+        if in_kernel:  # the next call is queued while one runs
+            working += 2 * self._stored_states(tokens)
         gradients = 8 * self.trained  # the accumulated gradient and this micro-batch's
         held = self._snapshot() + gradients + stored + self._head(tokens)
-        return max(int(held + max(working, self._chunks(tokens))), self._teacher_pass(tokens))
+        return int(held + max(working, self._chunks(tokens)))
 
     def _teacher_pass(self, tokens: int) -> int:
         """A pass that keeps nothing for a backward pass needs less than one with checkpointing."""
@@ -85,7 +92,7 @@ class UpdateCost:
         """Counts the last step's state, which the recorder keeps until this step's last update."""
         return 12 * self.trained if self.updates > 1 else 0
 
-    def _kept(self, block: BlockShape, tokens: int, recompute: bool) -> float:
+    def _kept(self, block: BlockShape, tokens: int, recompute: bool, in_kernel: bool) -> float:
         """Counts the activations that a block's forward pass saves for its backward pass."""
         model, prompt = self.model, self.batch.prompt_tokens
         seqs, padded = self._padded_shape(tokens)
@@ -101,7 +108,7 @@ class UpdateCost:
             each += (model.width + 1) * block.inputs  # the input after dropout, and the mask
         kept = positions * each
         if block.delta_heads:
-            kept += (prompt + padded) * _delta_rule_bytes(model, *block.delta_heads)
+            kept += (prompt + padded) * _delta_rule_bytes(model, in_kernel, *block.delta_heads)
         for layer in block.attention:  # each sequence copies the prompt's KV
             kept += seqs * prompt * layer.kv * model.width + self._scores(layer, tokens, True)
         return kept
@@ -118,6 +125,12 @@ class UpdateCost:
             count += padded * unfused_scores(own, prompt + own, layer.scoring.window) // own
         each = model.width + (4 if layer.scoring.cap else 0)  # the cap's input is float32
         return count * layer.heads * (each + model.width * (layer.scoring.sinks is not None))
+
+    def _stored_states(self, tokens: int) -> int:
+        """Counts the states that one call of the delta rule's backward kernel stores."""
+        states = [math.prod(block.delta_heads) for block in self.model.blocks if block.delta_heads]
+        longest = max(self.batch.prompt_tokens, self._padded_shape(tokens)[1])
+        return min(4 * max(states, default=0) * longest, gated_delta.MOST_STORED)
 
     def _padded_shape(self, tokens: int) -> tuple[int, int]:
         """Returns the most completions in a micro-batch, and their most tokens with padding."""
@@ -226,10 +239,14 @@ def _fuses_attention(model: ModelShape, layer: AttentionShape, queries: int, key
     return model.is_packed and is_fused(queries, keys, layer.head_size, model.width, layer.scoring)
 
 
-def _delta_rule_bytes(model: ModelShape, heads: int, value_size: int, key_size: int) -> float:
+def _delta_rule_bytes(
+    model: ModelShape, in_kernel: bool, heads: int, value_size: int, key_size: int
+) -> float:
     """What the delta rule keeps of each token for its backward pass, all in float32."""
     state = value_size * key_size
     if not model.is_packed:  # mlx-lm trains it a token at a time
         return 4 * heads * 2.25 * state
+    if in_kernel:  # its inputs and outputs, and their gradients
+        return 4 * heads * 4 * (value_size + key_size)
     in_chunks = state / gated_delta.CHUNK + 8 * (value_size + key_size) + 8 * gated_delta.CHUNK
-    return 4 * heads * max(in_chunks, device.on_gpu() * state / _STATE_INTERVAL)
+    return 4 * heads * in_chunks

@@ -1,11 +1,13 @@
 """From hidden states to log-probs, in float32, without ever holding a whole batch's logits."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_flatten, tree_unflatten
 
 from pmetal.models.tiled_head import TiledHead, after
 from pmetal.ops.logprob import token_logprobs
@@ -48,13 +50,12 @@ class Head:
         layer = self.layer
         dense = isinstance(layer, nn.Linear | nn.Embedding) and "bias" not in layer
         matrix = layer.weight if layer is not None and dense else None
-        trained = (
-            [layer.weight] if layer is not None and dense and layer.trainable_parameters() else []
-        )
+        trained = dict(tree_flatten(layer.trainable_parameters())) if layer is not None else {}
         is_16_bit = matrix is not None and matrix.dtype.size == 2
         tiled = TiledHead(tokens, temperature, logit_rows, cap)
 
-        def forward(hidden: mx.array, weight: mx.array | None = matrix) -> list[mx.array]:
+        def forward(hidden: mx.array, *own: mx.array) -> list[mx.array]:
+            weight = own[0] if dense and own else matrix
             if weight is not None and is_16_bit:
                 return tiled.forward(hidden, weight, differentiable)
             project = self._projection(weight)
@@ -73,7 +74,19 @@ class Head:
             scale = cotangents[0][:, None]
             if not trained:
                 return [scale * outputs[2]]
-            hidden, weight = primals
+            hidden, *own = primals
+            if not dense:
+                totals = [mx.zeros(x.shape) for x in own]
+                project = functools.partial(self._outputs_with, list(trained))
+                for rows in chunks:
+                    h = after(hidden[rows], totals)
+                    logits = project(h, *own)
+                    slope = token_logprobs(logits, tokens[rows], temperature, True, cap)[2]
+                    _, parts = mx.vjp(functools.partial(project, h), own, [slope * scale[rows]])
+                    totals = [total + part for total, part in zip(totals, parts, strict=True)]
+                of_own = (total.astype(x.dtype) for total, x in zip(totals, own, strict=True))
+                return [scale * outputs[2], *of_own]
+            (weight,) = own
             if is_16_bit:
                 of_weight = tiled.weight_gradient(hidden, weight, outputs[0], cotangents[0])
             else:
@@ -87,13 +100,23 @@ class Head:
         if differentiable:
             function: Any = mx.custom_function(forward)
             function.vjp(backward)
-            logprobs, entropies, _ = function(hidden, *trained)
+            logprobs, entropies, _ = function(hidden, *trained.values())
         else:
             logprobs, entropies = forward(hidden)
         return logprobs, mx.stop_gradient(entropies)
 
     def _projection(self, weight: mx.array | None) -> Callable[[mx.array], mx.array]:
         return self._outputs if weight is None else lambda hidden: hidden @ weight.T
+
+    def _outputs_with(self, names: list[str], hidden: mx.array, *weights: mx.array) -> mx.array:
+        """For a layer that is more than a matrix, such as one with a bias or an adapter."""
+        assert self.layer is not None
+        own = self.layer.trainable_parameters()
+        self.layer.update(tree_unflatten(list(zip(names, weights, strict=True))))
+        try:
+            return self._outputs(hidden)
+        finally:
+            self.layer.update(own)
 
     def _outputs(self, hidden: mx.array) -> mx.array:
         if self.layer is None:

@@ -171,7 +171,7 @@ class Hooks:
         self._block_places = [found[id(block)] for block in self.blocks]
 
     def possible_heads(self) -> list[Place]:
-        kinds = (nn.Linear, nn.QuantizedLinear, *_EMBEDDINGS)
+        kinds = (nn.Linear, nn.QuantizedLinear, nn.QQLinear, *_EMBEDDINGS)
         inside = {id(module) for block in self.blocks for module in block.modules()}
         return _places(self._model, lambda x: isinstance(x, kinds) and id(x) not in inside)
 

@@ -1,5 +1,6 @@
 """Loads a text model as a policy, on the packed path if that gives the model's own logits."""
 
+import contextlib
 import copy
 import logging
 from pathlib import Path
@@ -18,6 +19,7 @@ from pmetal.models.corrections import correct_model, limited_to
 from pmetal.models.fallback import FallbackModel
 from pmetal.models.families import is_verified
 from pmetal.models.files import read_config
+from pmetal.models.internals import NotPackableError
 from pmetal.models.lora import LoRAState
 from pmetal.models.pack import Pack
 from pmetal.models.packed import PackedModel
@@ -168,11 +170,12 @@ def quantise_model(model: nn.Module) -> None:
 
 def _on_its_path(model: nn.Module, config: Config) -> PackedModel | FallbackModel:
     choice = choose_path(config)
-    reason = choice.reason or "with its real weights, its logits come out differently when packed"
+    reason = choice.reason or "with its real weights, it does not give its own logits when packed"
     if choice.path == "packed":
-        network = PackedModel(model, LoRAState())
-        if _gives_the_models_logits(network):
-            return network
+        # Loading may have put other layers in, which the shrunken copy did not have.
+        with contextlib.suppress(NotPackableError, *LOAD_ERRORS):
+            if _gives_the_models_logits(network := PackedModel(model, LoRAState())):
+                return network
     logger.warning(
         "This %s model takes the slower fallback path%s, since %s. Shared prompts, the lean head, "
         "quantised KV and speculation are off.",

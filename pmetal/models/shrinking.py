@@ -28,6 +28,7 @@ _SIZES = {
     r"\w*(intermediate|ffn_hidden|ff)_(size|dim)\w*|n_inner|ffn_dim|hidden_dim": 64,
     r"(\w+_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 4,
     r"num_experts_per_tok(en)?|top_k_experts|moe_top_?k|moe_k|experts_per_token": 2,
+    r"linear_num_(key|value)_heads": 2,  # one must divide the other, which rounding could spoil
     r"n_group|topk_group|num_expert_group": 1,
     r"sliding_window(_size)?|\w*window_size|attention_chunk_size|index_topk|floor_scale": WINDOW,
 }
@@ -49,9 +50,10 @@ def shrunken_config(config: Config, layers: int | None = None) -> Config:
             return value
         if layers and key in (*_DEPTHS, "num_kv_shared_layers"):
             return min(value, layers if key in _DEPTHS else layers // 4)
-        if re.fullmatch(_WIDTHS, key) or re.fullmatch(_HEAD_COUNTS, key):
-            return max(1, round(value / factor))
-        return min([value, *(size for name, size in _SIZES.items() if re.fullmatch(name, key))])
+        if limits := [size for name, size in _SIZES.items() if re.fullmatch(name, key)]:
+            return min(value, *limits)
+        is_scaled = re.fullmatch(_WIDTHS, key) or re.fullmatch(_HEAD_COUNTS, key)
+        return max(1, round(value / factor)) if is_scaled else value
 
     return shrunk("", config)
 
@@ -76,7 +78,8 @@ def random_copy(config: Config, build: Callable[[Config], nn.Module]) -> nn.Modu
         if weight.ndim > 1:
             return noise(weight.shape, (weight.shape[-1] if weight.shape[-1] > 1 else 4) ** -0.5)
         # Norms below 1 keep attention soft, so that many layers do not amplify rounding.
-        return noise(weight.shape, 0.1) + (0.5 if "norm" in path or "scal" in path else 0)
+        values = noise(weight.shape, 0.1) + (0.5 if "norm" in path or "scal" in path else 0)
+        return values / 4 if "q_norm" in path else values  # Gemma 4 has no other scale for scores
 
     model.update(tree_map_with_path(randomised, model.parameters()))
     model.freeze()

@@ -19,6 +19,9 @@ from pmetal.ops.graph import primitives_of
 log = logging.getLogger(__name__)
 
 CHUNK = 32  # tokens
+# Before the M5, the backward kernel stores the state of every token of a call, and indexes those
+# with 32 bits. For Qwen3.5-4B, this many bytes are 1,024 tokens.
+MOST_STORED = 2**31
 _TOLERANCES = {mx.float32: 5e-3, mx.float16: 1e-2, mx.bfloat16: 5e-2}  # as in causal_check.py
 _LOWEST = -100.0  # of a log decay; the differences of a chunk's running sums stay precise
 
@@ -48,9 +51,15 @@ class GatedDelta:
 
 
 def fused(state: mx.array, *inputs: mx.array) -> tuple[mx.array, mx.array]:
+    """Makes as few calls of MLX's kernel as `MOST_STORED` allows."""
     q, k, v, log_decay, beta = inputs
-    y, state = mx.fast.gated_delta_update(q, k, v, mx.exp(log_decay), beta, state)
-    return y, state
+    step = max(CHUNK, MOST_STORED // state.nbytes)
+    cuts, outputs = list(range(step, v.shape[1], step)), []
+    arrays = q, k, v, mx.exp(log_decay), beta
+    for part in zip(*(mx.split(x, cuts, axis=1) if cuts else [x] for x in arrays), strict=True):
+        y, state = mx.fast.gated_delta_update(*part, state)
+        outputs.append(y)
+    return mx.concatenate(outputs, axis=1), state
 
 
 @functools.cache

@@ -127,6 +127,25 @@ def test_a_draft_model_rolls_back_too(family, monkeypatch):
     assert engine.counts.accepted < engine.counts.drafted
 
 
+@slow
+@pytest.mark.usefixtures("on_cpu")
+def test_a_draft_model_that_catches_up_keeps_the_inputs_of_one_chunk():
+    policy = tiny_policy("qwen3_5")
+    seqs = finish(tiny_engine(policy), requests([3], 8, max_tokens=34))
+    runner, kept = ModelRunner(policy.network, None), []
+    decode = runner.decode
+
+    def noting(*arguments):
+        logits = decode(*arguments)
+        rows = [runner._states._batch, *runner._states._waiting.values()]
+        kept.append(sum(math.prod(x.shape[:2]) for own in rows for x in own.layers[0][1:]))
+        return logits
+
+    runner.decode = noting
+    ModelDrafter(runner, VOCAB_SIZE, chunk=32).propose(seqs, [1] * 8)
+    assert max(kept) == 32
+
+
 @pytest.mark.usefixtures("either_cache")
 @pytest.mark.parametrize("drafts", [False, pytest.param(True, marks=slow)])
 def test_a_sliding_layer_keeps_only_its_window(drafts):

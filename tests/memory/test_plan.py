@@ -17,9 +17,9 @@ from pmetal.models import head
 from pmetal.models.adapter import Adapter, write_adapter
 from pmetal.models.adapter_import import read_adapter
 from pmetal.models.loading import load_policy
-from pmetal.ops import causal, cpu, device
+from pmetal.ops import causal, cpu, device, gated_delta
 from pmetal.records import Group, Problem, Prompt, Turn
-from tests import tiny
+from tests import real_configs, tiny
 from tests.training import runs
 
 # isort: split
@@ -349,3 +349,16 @@ def test_a_run_computes_no_more_logits_at_once_than_its_plan_says(tmp_path, monk
     runs.use_reward(monkeypatch, runs.first)
     runs.start(tmp_path, max_steps=2, beta=0.1)
     assert max(sizes) == 5
+
+
+@pytest.mark.slow
+def test_a_mac_plans_for_the_states_that_the_delta_rules_kernel_stores(tmp_path, monkeypatch):
+    config = real_configs.CONFIGS["Qwen3.5-4B"] | {"quantization": {"bits": 4, "group_size": 64}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    settings = settings_for(tmp_path, max_memory=MAC_16_GB, dtype="bfloat16")
+    workload = describe_workload(tmp_path, settings, BatchShape(2048, 1024, 8, 4), None)
+    monkeypatch.setattr(device, "on_gpu", lambda: True)
+    assert gated_delta.MOST_STORED == 1024 * 32 * 128 * 128 * 4
+    assert fit_or_refuse(workload, settings).num_seqs == 32
+    short = replace(workload.update, batch=BatchShape(256, 1024, 8, 4))
+    assert short.training_pass(256 + 1024, recompute=True) > 2 * gated_delta.MOST_STORED

@@ -2,8 +2,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
+from mlx.utils import tree_flatten
 
 from pmetal.models.head import Head
+from pmetal.models.lora import LoRA, LoRAState
 from pmetal.ops import cpu
 
 
@@ -53,3 +55,25 @@ def test_a_16_bit_head_is_never_whole_in_float32():
     mx.reset_peak_memory()
     mx.eval(head.logprobs(hidden, mx.arange(8), 1.0, True, logit_rows=16))
     assert mx.get_peak_memory() - before < head.layer.weight.nbytes / 2
+
+
+@pytest.mark.parametrize("has_adapter", [False, True], ids=["bias", "adapter"])
+def test_a_head_that_is_more_than_a_matrix_gets_its_gradient(has_adapter):
+    layer, tokens, cotangent = nn.Linear(32, 50), mx.arange(7), mx.linspace(-1, 2, 7)
+    _, hidden = head_and_hidden(mx.float32, 50, 7)
+    if has_adapter:
+        layer = LoRA(layer.freeze(), 2, 1.0, LoRAState(), "lm_head")
+        layer.lora_a, layer.lora_b = hidden[:2].T / 8, mx.eye(2, 50)
+    head, arrays = Head(layer, 0.5, 2.0), {"hidden": hidden, "own": layer.trainable_parameters()}
+
+    def ours(given):
+        layer.update(given["own"])
+        return head.logprobs(given["hidden"], tokens, 0.7, True, logit_rows=3)[0] @ cotangent
+
+    def naive(given):
+        layer.update(given["own"])
+        return -nn.losses.cross_entropy(head(given["hidden"]) / 0.7, tokens) @ cotangent
+
+    expected = dict(tree_flatten(mx.grad(naive)(arrays)))
+    for name, gradient in tree_flatten(cpu.value_and_grad(ours, arrays)[1]):
+        np.testing.assert_allclose(gradient, expected[name], atol=1e-5, err_msg=name)

@@ -2,10 +2,14 @@ import io
 import re
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 from mlx_lm.utils import load_model
 
 from pmetal.models import loading
+from pmetal.models.config import mlx_config
+from pmetal.models.fallback import FallbackModel
+from pmetal.models.lora import LoRAState
 from pmetal.models.packed import PackedModel
 from tests import tiny
 from tests.emulator import pretend_mac
@@ -36,3 +40,17 @@ def test_a_gpus_float32_rounding_is_not_taken_for_a_scaled_head(monkeypatch, fac
         assert loading._gives_the_models_logits(network) == is_accepted
     with mx.stream(mx.cpu):
         assert not loading._gives_the_models_logits(network)
+
+
+def test_a_head_that_quantises_its_input_is_found():
+    model, _ = load_model(tiny.checkpoint("llama", tie_word_embeddings=False))
+    model.lm_head = nn.QQLinear(64, tiny.VOCAB_SIZE, 32, 8, "mxfp8").eval()
+    assert PackedModel(model, LoRAState()).head.layer is model.lm_head
+
+
+def test_a_loaded_model_that_is_unlike_its_small_copy_takes_the_fallback(caplog):
+    model, config = load_model(tiny.checkpoint("llama", tie_word_embeddings=False))
+    weight = model.lm_head.weight
+    model.lm_head = nn.Sequential(lambda hidden: hidden @ weight.T)
+    assert isinstance(loading._on_its_path(model, mlx_config(config)), FallbackModel)
+    assert "with its real weights" in caplog.text

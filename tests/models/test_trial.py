@@ -13,6 +13,7 @@ from pmetal.models.corrections import limited_to
 from pmetal.models.fallback import FallbackModel
 from pmetal.models.pack import Pack
 from pmetal.models.packed import PackedModel
+from pmetal.models.shrinking import shrunken_config
 from tests import real_configs, tiny, tiny_configs
 from tests.engine.test_engine import gap, requests
 from tests.naive import finish, group_of, naive_logprobs, random_ids, tiny_engine, tiny_policy
@@ -73,9 +74,16 @@ def test_a_model_whose_code_names_token_ids_is_not_run_on_a_small_vocabulary():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", real_configs.CONFIGS)
-def test_the_published_shapes_are_packed(name):
+def test_the_published_shapes_are_packed_with_room_for_other_rounding(name, monkeypatch):
+    monkeypatch.setattr(trial, "_TOLERANCE", trial._TOLERANCE / 30)
     config = limited_to(mlx_config(real_configs.CONFIGS[name]), 3072)
-    assert trial.choose_path(config) == trial.Choice("packed")
+    assert trial._choose.__wrapped__(json.dumps(config)) == trial.Choice("packed")
+
+
+def test_the_delta_rules_heads_shrink_to_numbers_that_divide():
+    config = real_configs.CONFIGS["Qwen3.5-4B"]["text_config"] | {"num_attention_heads": 12}
+    small = shrunken_config(config)
+    assert small["linear_num_value_heads"] % small["linear_num_key_heads"] == 0
 
 
 def test_the_fallback_decodes_a_batch_in_one_call_and_says_why_it_is_taken(caplog, monkeypatch):

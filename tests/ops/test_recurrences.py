@@ -92,3 +92,13 @@ def test_mlxs_kernel_is_used_only_if_it_exists_and_is_right(
     is_used = gated_delta.has_kernel.__wrapped__((1, 8), (2, 4), mx.float32)
     assert is_used == (has_primitive and is_right)
     assert bool(caplog.messages) != is_right
+
+
+def test_no_call_of_mlxs_kernel_stores_more_states_than_allowed(monkeypatch):
+    arrays, lengths, kernel = delta_inputs(90), [], mx.fast.gated_delta_update
+    monkeypatch.setattr(gated_delta, "MOST_STORED", 40 * arrays[0].nbytes)
+    monkeypatch.setattr(
+        mx.fast, "gated_delta_update", lambda q, *x: lengths.append(q.shape[1]) or kernel(q, *x)
+    )
+    assert_same(gated_delta.fused, token_by_token, arrays)
+    assert lengths == [40, 40, 10]

@@ -63,11 +63,14 @@ class ModelDrafter:
         for seq in seqs:
             cached, guessed = self._cached.get(seq, (0, []))
             read[seq] = cached + shared_length(guessed, seq.ids[cached:-1])
+        # A recurrent layer keeps the inputs of each sequence's last pass, padded to the longest.
+        sharing = len(seqs) if seqs and self._runner.is_recurrent else 1
+        most = max(1, self._chunk // sharing)
         while behind := [seq for seq in seqs if len(seq.ids) - read[seq] > 2]:
             inputs: list[DecodeInput] = []
             ids: list[int] = []
             for seq in behind:
-                if count := min(len(seq.ids) - read[seq] - 1, self._chunk - len(ids)):
+                if count := min(len(seq.ids) - read[seq] - 1, self._chunk - len(ids), most):
                     inputs.append(DecodeInput(seq, read[seq], count))
                     ids += seq.ids[read[seq] : read[seq] + count]
                     read[seq] += count
