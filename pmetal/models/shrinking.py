@@ -55,7 +55,8 @@ def shrunken_config(config: Config, layers: int | None = None) -> Config:
         is_scaled = re.fullmatch(_WIDTHS, key) or re.fullmatch(_HEAD_COUNTS, key)
         return max(1, round(value / factor)) if is_scaled else value
 
-    return shrunk("", config)
+    # A wrapper's default vocabulary may overrule its language model's.
+    return {"vocab_size": VOCAB} | shrunk("", config)
 
 
 def random_copy(config: Config, build: Callable[[Config], nn.Module]) -> nn.Module:

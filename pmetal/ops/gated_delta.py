@@ -56,8 +56,9 @@ def fused(state: mx.array, *inputs: mx.array) -> tuple[mx.array, mx.array]:
     step = max(CHUNK, MOST_STORED // state.nbytes)
     cuts, outputs = list(range(step, v.shape[1], step)), []
     arrays = q, k, v, mx.exp(log_decay), beta
-    for part in zip(*(mx.split(x, cuts, axis=1) if cuts else [x] for x in arrays), strict=True):
-        y, state = mx.fast.gated_delta_update(*part, state)
+    parts = (mx.split(x, cuts, axis=1) if cuts else [x] for x in arrays)
+    for q, k, v, decay, beta in zip(*parts, strict=True):
+        y, state = mx.fast.gated_delta_update(q, k, v, decay, beta, state)
         outputs.append(y)
     return mx.concatenate(outputs, axis=1), state
 

@@ -80,6 +80,12 @@ def test_the_published_shapes_are_packed_with_room_for_other_rounding(name, monk
     assert trial._choose.__wrapped__(json.dumps(config)) == trial.Choice("packed")
 
 
+@pytest.mark.slow
+def test_a_wrapper_that_has_a_default_vocabulary_is_packed():
+    config = real_configs.CONFIGS["Gemma-4-E2B"] | {"model_type": "gemma4_unified"}
+    assert trial.choose_path(mlx_config(config)) == trial.Choice("packed")
+
+
 def test_the_delta_rules_heads_shrink_to_numbers_that_divide():
     config = real_configs.CONFIGS["Qwen3.5-4B"]["text_config"] | {"num_attention_heads": 12}
     small = shrunken_config(config)
