@@ -59,8 +59,9 @@ def test_a_16_bit_head_is_never_whole_in_float32():
 
 @pytest.mark.parametrize("has_adapter", [False, True], ids=["bias", "adapter"])
 def test_a_head_that_is_more_than_a_matrix_gets_its_gradient(has_adapter):
-    layer, tokens, cotangent = nn.Linear(32, 50), mx.arange(7), mx.linspace(-1, 2, 7)
-    _, hidden = head_and_hidden(mx.float32, 50, 7)
+    plain, hidden = head_and_hidden(mx.float32, 50, 7)
+    layer, tokens, cotangent = plain.layer, mx.arange(7), mx.linspace(-1, 2, 7)
+    layer.weight, layer.bias = layer.weight / 8, mx.linspace(-1, 1, 50)
     if has_adapter:
         layer = LoRA(layer.freeze(), 2, 1.0, LoRAState(), "lm_head")
         layer.lora_a, layer.lora_b = hidden[:2].T / 8, mx.eye(2, 50)

@@ -52,7 +52,7 @@ def test_chunks_survive_repeated_keys_and_extreme_decay(log_decay):
 @pytest.mark.parametrize("length", [1, 2, 9])
 def test_the_convolution_is_mlxs(length):
     layer = nn.Conv1d(5, 5, 4, groups=5)
-    layer.bias = normal(0, 5)
+    layer.weight, layer.bias = normal(3, 5, 4, 1), normal(0, 5)
 
     def in_mlx(state, x):
         whole = mx.concatenate([state, x], axis=1)
