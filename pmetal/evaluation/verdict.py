@@ -5,6 +5,7 @@ drew for the first time serve, since it had not trained on them either: its earl
 with its late ones.
 """
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,9 +54,15 @@ class Change:
         unit = "steps of new rows" if self.metric == "loss" else "problems that were new to the run"
         subject = _SUBJECTS[self.basis].format(n=self.problems, measure=self.metric, unit=unit)
         low, high = self.interval
-        text = f"{opening} {subject} by {self.gain:+.2g} (95% interval {low:+.2g} to {high:+.2g})."
+        places = max(2, 1 - math.floor(math.log10(max(abs(low), abs(high)) or 1)))
+        gain, start, end, part = (
+            f"{x:+.{places}f}" for x in (self.gain, low, high, self.from_truncation or 0)
+        )
+        text = f"{opening} {subject} by {gain} (95% interval {start} to {end})."
+        if self.verdict == "unclear" and not low <= 0 <= high:
+            text += f" The test does not rule out chance (p = {self.p_value:.2f})."
         if self.gain > 0 and (self.from_truncation or 0) >= _NOTABLE_SHARE * self.gain:
-            text += f" Fewer answers being cut off would alone give {self.from_truncation:+.2g}."
+            text += f" Fewer answers being cut off would alone give {part}."
         return text
 
 

@@ -53,3 +53,10 @@ def test_the_gain_from_fewer_cut_off_answers_is_told_apart(right_after, gain):
     change = on_held_out(before, scores([1] * right_after + [0] * (40 - right_after)), "accuracy")
     assert (change.gain, change.from_truncation) == (gain, 0.25)
     assert "cut off would alone give +0.25" in change.sentence
+
+
+def test_the_sentence_has_one_precision_and_says_why_an_interval_above_0_is_unclear():
+    change = on_held_out(scores([0] * 50), scores([1] * 5 + [0] * 45), "accuracy")
+    assert change.verdict == "unclear"
+    assert "by +0.10 (95% interval +0.01 to +0.19)" in change.sentence
+    assert change.sentence.endswith("The test does not rule out chance (p = 0.06).")
