@@ -19,7 +19,7 @@ COMMANDS = {
     "score": "Run the rewards on saved completions.",
     "report": "Show a run's curves and samples.",
     "chat": "Talk to a run, or compare it with its base side by side.",
-    "export": "Write a run as a PEFT adapter or a fused model.",
+    "export": "Write a run for llama.cpp, Ollama, LM Studio, mlx-lm or transformers.",
     "serve": "Serve a model on an OpenAI-compatible endpoint.",
     "doctor": "Check the device, BLAS and the Metal kernels.",
 }

@@ -329,7 +329,7 @@ class RewardChoice(Section):
     )
     execution_timeout: float = setting(
         10.0,
-        "For sql and python_tests: how long a query or program may run.",
+        "For sql and python_tests: how long a query or program may run, within --reward-timeout.",
         metavar="SECONDS",
         gt=0,
     )

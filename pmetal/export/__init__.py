@@ -1,1 +1,1 @@
-"""Writes a run as a PEFT adapter or a fused model, and uploads it."""
+"""Writes a run as an adapter or a fused model, for other programs, and uploads it."""
