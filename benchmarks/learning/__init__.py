@@ -1,0 +1,1 @@
+"""Whether each algorithm and fast path learns, and from how many samples."""
