@@ -5,7 +5,9 @@ import json
 import shlex
 import subprocess
 import sys
+import tomllib
 from dataclasses import asdict, dataclass
+from itertools import accumulate
 from statistics import mean
 
 from benchmarks.learning.tasks import SETS, TASKS
@@ -25,6 +27,13 @@ class Run:
         return SETS.parent / hashlib.sha256(repr(self).encode()).hexdigest()[:12]
 
 
+# A run's flags name one as `--teacher {NAME}`.
+TEACHERS = {
+    "larger": Run("sums, 360M", "--learning-rate 4e-5", 1),
+    "terse": Run("sums", "--no-thinking --learning-rate 1e-4", 1, command="train"),
+}
+
+
 def read_results(path):
     lines = map(json.loads, path.read_text().splitlines() if path.exists() else ())
     return {Run(**line.pop("run")): line for line in lines}
@@ -32,14 +41,23 @@ def read_results(path):
 
 def take(run, results):
     """Trains, evaluates, and adds a line to the file `results`. A run that was stopped resumes."""
-    task = TASKS[run.task]
-    _pmetal(run, f"{task.flags} {run.flags} --seed {run.seed} --max-steps {run.steps}")
+    _train(run)
     verdict = json.loads((ROOT / run.folder / "summary.json").read_text())["verdict_details"]
-    # Only now, since the untrained model's score is the same for every run.
-    _pmetal(run, f"--eval-dataset {task.held_out}")
+    if "--eval-every" not in run.flags:  # only now, which spares evaluating the untrained model
+        _pmetal(run, f"--eval-dataset {TASKS[run.task].held_out}")
+    line = {"run": asdict(run), "kl_from_start": verdict["kl_from_start"]}
     with results.open("a") as file:
-        line = {"run": asdict(run), "kl_from_start": verdict["kl_from_start"]}
         print(json.dumps(line | _measured(ROOT / run.folder)), file=file)
+
+
+def _train(run):
+    task = TASKS[run.task]
+    for name, teacher in TEACHERS.items():
+        if f"{{{name}}}" in run.flags and not (ROOT / teacher.folder / "summary.json").exists():
+            _train(teacher)
+    flags = run.flags.format(**{name: teacher.folder for name, teacher in TEACHERS.items()})
+    flags += f" --eval-dataset {task.held_out}" * ("--eval-every" in flags)
+    _pmetal(run, f"{task.flags} {flags} --seed {run.seed} --max-steps {run.steps}")
 
 
 def _pmetal(run, flags):
@@ -48,19 +66,31 @@ def _pmetal(run, flags):
 
 
 def _measured(folder):
+    """`curve` has the tokens sampled so far, and the held-out accuracy, at each evaluation."""
+    config = tomllib.loads((folder / "config.toml").read_text())
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     steps = list({line["step"]: line for line in lines if line["event"] == "step"}.values())
-    *_, evaluated = (line for line in lines if line["event"] == "eval")
+    tokens = [0, *accumulate(_sampled_tokens(step, config) for step in steps)]
 
     def average(name):
         values = [step[name] for step in steps if step.get(name) is not None]
         return round(mean(values), 4) if values else None
 
-    accuracy = evaluated["eval/accuracy"]
     return {
-        "accuracy": evaluated["eval/task_reward"] if accuracy is None else accuracy,
-        "learning_rate": steps[-1]["learning_rate"],
+        "curve": [[tokens[x["step"]], _accuracy(x)] for x in lines if x["event"] == "eval"],
         "stale": average("rollout/stale_tokens"),
         "sampler_gap": average("sampling/logp_diff_mean"),
         "rewards": [round(step.get("reward") or 0, 2) for step in steps],
     }
+
+
+def _accuracy(evaluation):
+    accuracy = evaluation["eval/accuracy"]
+    return evaluation["eval/task_reward"] if accuracy is None else accuracy
+
+
+def _sampled_tokens(step, config):
+    """It counts the groups that dynamic sampling dropped too."""
+    groups = step.get("dynamic_sampling/sampled_groups", config["prompts_per_step"])
+    of_group = config.get("num_generations", 0) * step.get("completions/mean_length", 0)
+    return round(groups * (of_group - step.get("tokens_saved", 0)))

@@ -6,54 +6,82 @@ from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
-from benchmarks.trainers.job import ROOT, last_number
+from benchmarks.trainers.job import ROOT
 
 SETS = Path("output/learning/sets")  # from the repository's root
+REWARDS = "benchmarks/learning/rewards.py"
 HELD_OUT = 400
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_DEMO = f"-m {SMALL} --system-prompt 'Answer briefly.' --max-completion-length 24"
+THIRD = 16  # problems, of the mixed set
 
 
 @dataclass(frozen=True)
 class Task:
     flags: str
     held_out: str
+    target: float | None = None  # the held-out accuracy up to which sampled tokens are counted
 
 
+def _sums(size="135M", tokens=24, target=None):
+    flags = f"-m HuggingFaceTB/SmolLM2-{size}-Instruct -d datasets/addition.jsonl"
+    flags += f" --system-prompt 'Answer briefly.' --max-completion-length {tokens}"
+    return Task(flags, f"{SETS}/sums_test.jsonl", target)
+
+
+_WORDS = "-m HuggingFaceTB/SmolLM2-135M-Instruct --max-completion-length 4"
 TASKS = {
-    "sums": Task(f"{_DEMO} -d datasets/addition.jsonl", f"{SETS}/sums_test.jsonl"),
+    "sums": _sums(target=0.6),
+    "sums, 360M": _sums("360M"),
+    "sums in 4 tokens": _sums(tokens=4),
     "reviews": Task(
-        f"-m {SMALL} -d datasets/reviews.jsonl --reward exact --max-completion-length 4",
-        "datasets/reviews_test.jsonl",
+        f"{_WORDS} -d datasets/reviews.jsonl --reward exact", "datasets/reviews_test.jsonl"
     ),
+    "mixed": Task(f"{_WORDS} -d {SETS}/mixed.jsonl", f"{SETS}/mixed_test.jsonl", target=0.7),
 }
-
-
-def shuffled(completions, solution, completion_ids, trainer_state, **_):
-    """The control: a group's marks for right answers, dealt to its completions at random."""
-    marks = last_number(completions, completion_ids, solution)
-    Random(f"{trainer_state.global_step} {solution[0]}").shuffle(marks)
-    return marks
 
 
 def write_sets():
     """Writes the sets that `datasets/` lacks."""
     addition_rows = runpy.run_path(str(ROOT / "datasets/generate.py"))["addition_rows"]
-    trained = {_terms(row) for row in _read(ROOT / "datasets/addition.jsonl")}
+    trained = {_terms(row) for row in _read("addition")}
     unseen = [row for row in addition_rows(Random(1), 2 * HELD_OUT) if _terms(row) not in trained]
     _write("sums_test", unseen[:HELD_OUT])
+
+    random = Random(0)
+    trivial = map(_counting, random.sample(range(1, 90), THIRD))
+    out_of_reach = (_product(*random.sample(range(101, 999), 2)) for _ in range(THIRD))
+    _write("mixed", [*trivial, *map(_review, _read("reviews")[:THIRD]), *out_of_reach])
+    _write("mixed_test", map(_review, _read("reviews_test")))
+
+
+def _counting(first):
+    numbers = ", ".join(map(str, range(first, first + 5)))
+    return _row(f"Count from {first} to {first + 9}.", first + 5, prefill=f"{numbers},")
+
+
+def _product(a, b):
+    return _row(f"What is {a} × {b}?", a * b)
+
+
+def _review(row):
+    return _row(row["text"], row["label"], prefill="The review is")
+
+
+def _row(question, gold, prefill=None):
+    prompt = [{"role": "user", "content": question}]
+    prompt += [{"role": "assistant", "content": prefill}] if prefill else []
+    return {"prompt": prompt, "solution": str(gold)}
 
 
 def _terms(row):
     return frozenset(row["problem"].removesuffix("?").split())
 
 
-def _read(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+def _read(name):
+    return list(map(json.loads, (ROOT / f"datasets/{name}.jsonl").read_text().splitlines()))
 
 
 def _write(name, rows):
-    path, text = ROOT / SETS / f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in rows)
+    path = ROOT / SETS / f"{name}.jsonl"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -28,6 +28,7 @@ from pmetal.config.sections import (
     VisionSettings,
     WatchSettings,
     WeightSettings,
+    learning_rate_setting,
     setting,
 )
 
@@ -118,6 +119,7 @@ class TrainingSettings(
 class TrainSettings(TrainingSettings, RewardChoice):
     command = "train"
 
+    learning_rate: float = learning_rate_setting(1e-4)
     reward: list[str | Callable[..., Any]] = setting(
         [],
         "Teach the golds of exact, json, sql or python_tests, under that reward's prompt.",

@@ -21,6 +21,7 @@ S = TypeVar("S", bound="Section")
 
 # Each of these reads its own columns of a row, and puts its own instruction in the prompt.
 TASK_REWARDS = ("exact", "json", "sql", "python_tests")
+_FULL_LEARNING_RATE = 1e-5
 
 
 def setting(
@@ -29,6 +30,11 @@ def setting(
     """Declares a setting. Its flag is its name with dashes; `also` lists other spellings."""
     extra: dict[str, Any] = {"also": list(also), "metavar": metavar}
     return Field(default, description=help, json_schema_extra=extra, **bounds)
+
+
+def learning_rate_setting(default: float) -> Any:
+    full = f"With --train-mode full the default is {_FULL_LEARNING_RATE}."
+    return setting(default, f"AdamW's peak learning rate. {full}", gt=0)
 
 
 def flag(name: str) -> str:
@@ -292,7 +298,7 @@ class WeightSettings(Section):
     lora_targets: str | None = setting(
         None, "Layers to adapt, as q_proj,v_proj. Default: all linear layers of the blocks."
     )
-    learning_rate: float = setting(1e-5, "AdamW's peak learning rate.", gt=0)
+    learning_rate: float = learning_rate_setting(4e-5)
     lr_schedule: Literal["constant", "linear", "cosine"] = setting(
         "constant", "How the learning rate decays."
     )
@@ -304,6 +310,12 @@ class WeightSettings(Section):
         "auto", "Recompute activations in the backward pass, to save memory."
     )
     require_fused_logp: bool = setting(False, "Exit 2 unless the Metal log-prob kernel is in use.")
+
+    @model_validator(mode="after")
+    def _trains_all_weights_more_slowly(self) -> Self:
+        if self.train_mode == "full" and "learning_rate" not in self.model_fields_set:
+            self.__dict__["learning_rate"] = _FULL_LEARNING_RATE  # the model is frozen
+        return self
 
 
 class RewardChoice(Section):

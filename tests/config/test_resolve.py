@@ -24,6 +24,21 @@ def test_flags_override_the_file_and_the_file_overrides_the_preset(tmp_path):
     assert (objective.updates_per_step, objective.epsilon, objective.epsilon_high) == (5, 0.1, 0.28)
 
 
+@pytest.mark.parametrize(
+    ("kind", "given", "rate"),
+    [
+        (GrpoSettings, {}, 4e-5),
+        (GrpoSettings, {"train_mode": "qlora"}, 4e-5),
+        (TrainSettings, {}, 1e-4),
+        (GrpoSettings, {"train_mode": "full"}, 1e-5),
+        (TrainSettings, {"train_mode": "full"}, 1e-5),
+        (GrpoSettings, {"train_mode": "full", "learning_rate": 4e-5}, 4e-5),
+    ],
+)
+def test_the_default_learning_rate_suits_the_command_and_is_saved(kind, given, rate):
+    assert to_plain(resolve(kind, LEAST | given))["learning_rate"] == rate
+
+
 def test_saved_settings_resolve_to_themselves(tmp_path):
     given = LEAST | {"algorithm": "gspo", "reward": "format", "max_prompt_length": 9}
     plain = to_plain(resolve(GrpoSettings, given))

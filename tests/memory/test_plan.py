@@ -362,3 +362,28 @@ def test_a_mac_plans_for_the_states_that_the_delta_rules_kernel_stores(tmp_path,
     assert fit_or_refuse(workload, settings).num_seqs == 32
     short = replace(workload.update, batch=BatchShape(256, 1024, 8, 4))
     assert short.training_pass(256 + 1024, recompute=True) > 2 * gated_delta.MOST_STORED
+
+
+@pytest.fixture
+def in_4_bits(on_a_mac, monkeypatch):
+    """Plans a published shape, with none of the kernels that a Mac may lack."""
+    monkeypatch.setattr(causal, "has_fused_backward", lambda _q, _k, size, _width: size <= 128)
+    monkeypatch.setattr(gated_delta, "has_kernel", lambda *heads: False)
+
+    def plan(model):
+        quantised = real_configs.CONFIGS[model] | {"quantization": {"bits": 4, "group_size": 64}}
+        monkeypatch.setitem(CONFIGS, model, quantised)
+        return on_a_mac(model, dtype="bfloat16")
+
+    return plan
+
+
+@pytest.mark.parametrize("model", ["Qwen3.5-4B", "Gemma-4-E2B", "SmolLM3-3B"])
+def test_this_years_models_sample_a_whole_default_step_on_a_16_gb_mac(in_4_bits, model):
+    plan = in_4_bits(model)
+    assert plan.num_seqs == 32 and plan.peak_bytes <= MAC_16_GB * 1e9
+
+
+def test_gemma_4_stores_neither_shared_kv_nor_more_than_a_window(in_4_bits):
+    sliding, full = 12 * 2 * 256 * 2, 3 * 2 * 512 * 2  # layers, K and V, a head, bytes
+    assert in_4_bits("Gemma-4-E2B").rollout.token_bytes == {512: sliding, None: full}
