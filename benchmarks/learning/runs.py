@@ -8,10 +8,13 @@ import sys
 import tomllib
 from dataclasses import asdict, dataclass
 from itertools import accumulate
+from pathlib import Path
 from statistics import mean
 
 from benchmarks.learning.tasks import SETS, TASKS
 from benchmarks.trainers.job import ROOT
+
+RESULTS = Path(__file__).with_name("results.jsonl")
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ _IDENTICAL = "completions/identical"  # the share of groups of identical complet
 class Health:
     """Watches the metrics of recent steps, and gives each warning at most once."""
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self._config = config
+    def __init__(self, config: Mapping[str, Any], total_steps: int = LONG) -> None:
+        self._config, self.total_steps = config, total_steps
         self._first: list[Metrics] = []
         self._recent: list[Metrics] = []
         self._format_was_earned = False
@@ -95,12 +95,15 @@ class Health:
         )
 
     def _truncation(self) -> str | None:
-        share = self._mean("completions/clipped_ratio", SHORT)
+        """A policy that learns to finish within its first few steps needs no remedy."""
+        is_nearly_all = (self._mean("completions/clipped_ratio", SHORT) or 0) >= 0.9
+        steps = SHORT if is_nearly_all else min(LONG, max(SHORT, self.total_steps))
+        share = self._mean("completions/clipped_ratio", steps)
         if share is None or share <= 0.5:
             return None
         limit = self._config.get("max_completion_length")
         return (
-            f"{share:.0%} of the last {SHORT} steps' completions were truncated"
+            f"{share:.0%} of the last {steps} steps' completions were truncated"
             f"{f' at {limit} tokens' if limit else ''}, so the reward mostly teaches brevity. "
             "Raise --max-completion-length, or ask for a short answer with --system-prompt."
         )

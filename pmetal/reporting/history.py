@@ -135,6 +135,8 @@ def _read_run(path: Path) -> RunHistory:
         event, step = line["event"], line.get("step")
         if event in ("start", "end"):
             facts |= line
+            if type(line.get("total_steps")) is int:
+                health.total_steps = line["total_steps"]
             ending = "finished" if line.get("ok", True) else "stopped"
             status = ending if event == "end" else "unfinished"
         elif event in ("step", "eval") and type(step) is int and 0 <= step < 2**53:

@@ -33,7 +33,7 @@ class Reporter:
 
     def __init__(self, folder: Path, settings: WatchSettings, run: RunFacts) -> None:
         self._folder, self._settings, self._run = folder, settings, run
-        self._health = Health(run.config)
+        self._health = Health(run.config, run.total_steps)
         self._ended_well = False
 
     def __enter__(self) -> Self:

@@ -54,6 +54,17 @@ def test_the_length_limit_is_named_first_when_nearly_all_completions_are_cut_off
     assert "truncated" in first and second.endswith("Raise --max-completion-length.")
 
 
+def test_truncation_is_named_unless_the_first_steps_end_it():
+    def steps(*shares):
+        return [{"completions/clipped_ratio": share} for share in shares]
+
+    assert not warnings_of(steps(0.85, 0.8, 0.7, 0.5, 0.3, *[0.1] * 20))
+    [warning] = warnings_of(steps(0.85, 0.8, 0.7, *[0.5] * 7))
+    assert warning.startswith("58% of the last 10 steps'")
+    health = Health({}, total_steps=4)
+    assert [len(health.observe(metrics)) for metrics in steps(*[0.6] * 4)] == [0, 0, 0, 1]
+
+
 def test_identical_samples_name_what_narrows_the_sampler():
     [warning] = warnings_of([{}] * 5, {"top_p": 0.1, "top_k": 0}, [scored_group("aa", [0, 0])])
     assert warning.endswith("Raise --temperature or --top-p.")
