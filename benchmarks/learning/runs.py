@@ -45,12 +45,13 @@ def read_results(path):
 def take(run, results):
     """Trains, evaluates, and adds a line to the file `results`. A run that was stopped resumes."""
     _train(run)
-    verdict = json.loads((ROOT / run.folder / "summary.json").read_text())["verdict_details"]
+    summary = json.loads((ROOT / run.folder / "summary.json").read_text())
     if "--eval-every" not in run.flags:  # only now, which spares evaluating the untrained model
         _pmetal(run, f"--eval-dataset {TASKS[run.task].held_out}")
-    line = {"run": asdict(run), "kl_from_start": verdict["kl_from_start"]}
+    line = {"run": asdict(run), "verdict": summary["verdict"]}
+    line["kl_from_start"] = summary["verdict_details"]["kl_from_start"]
     with results.open("a") as file:
-        print(json.dumps(line | _measured(ROOT / run.folder)), file=file)
+        print(json.dumps(line | _measured(run)), file=file)
 
 
 def _train(run):
@@ -68,8 +69,9 @@ def _pmetal(run, flags):
     subprocess.run([*command, *shlex.split(flags)], cwd=ROOT, check=True, stdout=sys.stderr)
 
 
-def _measured(folder):
+def _measured(run):
     """`curve` has the tokens sampled so far, and the held-out accuracy, at each evaluation."""
+    folder, metric = ROOT / run.folder, TASKS[run.task].metric
     config = tomllib.loads((folder / "config.toml").read_text())
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     steps = list({line["step"]: line for line in lines if line["event"] == "step"}.values())
@@ -80,16 +82,11 @@ def _measured(folder):
         return round(mean(values), 4) if values else None
 
     return {
-        "curve": [[tokens[x["step"]], _accuracy(x)] for x in lines if x["event"] == "eval"],
+        "curve": [[tokens[x["step"]], x[metric]] for x in lines if x["event"] == "eval"],
         "stale": average("rollout/stale_tokens"),
         "sampler_gap": average("sampling/logp_diff_mean"),
         "rewards": [round(step.get("reward") or 0, 2) for step in steps],
     }
-
-
-def _accuracy(evaluation):
-    accuracy = evaluation["eval/accuracy"]
-    return evaluation["eval/task_reward"] if accuracy is None else accuracy
 
 
 def _sampled_tokens(step, config):

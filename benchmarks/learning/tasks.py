@@ -18,13 +18,14 @@ THIRD = 16  # problems, of the mixed set
 class Task:
     flags: str
     held_out: str
+    metric: str = "eval/task_reward"
     target: float | None = None  # the held-out accuracy up to which sampled tokens are counted
 
 
 def _sums(size="135M", tokens=24, target=None):
     flags = f"-m HuggingFaceTB/SmolLM2-{size}-Instruct -d datasets/addition.jsonl"
     flags += f" --system-prompt 'Answer briefly.' --max-completion-length {tokens}"
-    return Task(flags, f"{SETS}/sums_test.jsonl", target)
+    return Task(flags, f"{SETS}/sums_test.jsonl", "eval/accuracy", target)
 
 
 _WORDS = "-m HuggingFaceTB/SmolLM2-135M-Instruct --max-completion-length 4"
@@ -35,7 +36,7 @@ TASKS = {
     "reviews": Task(
         f"{_WORDS} -d datasets/reviews.jsonl --reward exact", "datasets/reviews_test.jsonl"
     ),
-    "mixed": Task(f"{_WORDS} -d {SETS}/mixed.jsonl", f"{SETS}/mixed_test.jsonl", target=0.7),
+    "mixed": Task(f"{_WORDS} -d {SETS}/mixed.jsonl", f"{SETS}/mixed_test.jsonl", target=0.9),
 }
 
 
