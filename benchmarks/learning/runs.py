@@ -93,4 +93,4 @@ def _sampled_tokens(step, config):
     """It counts the groups that dynamic sampling dropped too."""
     groups = step.get("dynamic_sampling/sampled_groups", config["prompts_per_step"])
     of_group = config.get("num_generations", 0) * step.get("completions/mean_length", 0)
-    return round(groups * (of_group - step.get("tokens_saved", 0)))
+    return round(groups * of_group * (1 - step.get("curriculum/half_groups", 0) / 2))

@@ -11,7 +11,7 @@ from benchmarks.trainers.job import ROOT
 SETS = Path("output/learning/sets")  # from the repository's root
 REWARDS = "benchmarks/learning/rewards.py"
 HELD_OUT = 400
-THIRD = 16  # problems, of the mixed set
+MIXED = (48, 321)  # problems in the two mixed sets: many epochs, and one
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,14 @@ TASKS = {
     "reviews": Task(
         f"{_WORDS} -d datasets/reviews.jsonl --reward exact", "datasets/reviews_test.jsonl"
     ),
-    "mixed": Task(f"{_WORDS} -d {SETS}/mixed.jsonl", f"{SETS}/mixed_test.jsonl", target=0.9),
+    **{
+        f"{size} mixed": Task(
+            f"{_WORDS} -d {SETS}/mixed_{size}.jsonl --reward {REWARDS}:first_word",
+            f"{SETS}/mixed_test.jsonl",
+            target=0.9,
+        )
+        for size in MIXED
+    },
 }
 
 
@@ -47,11 +54,16 @@ def write_sets():
     unseen = [row for row in addition_rows(Random(1), 2 * HELD_OUT) if _terms(row) not in trained]
     _write("sums_test", unseen[:HELD_OUT])
 
-    random = Random(0)
-    trivial = map(_counting, random.sample(range(1, 90), THIRD))
-    out_of_reach = (_product(*random.sample(range(101, 999), 2)) for _ in range(THIRD))
-    _write("mixed", [*trivial, *map(_review, _read("reviews")[:THIRD]), *out_of_reach])
+    for size in MIXED:
+        _write(f"mixed_{size}", _mixed(size // 3))
     _write("mixed_test", map(_review, _read("reviews_test")))
+
+
+def _mixed(third):
+    random = Random(0)
+    trivial = map(_counting, random.sample(range(1, max(90, third + 1)), third))
+    out_of_reach = (_product(*random.sample(range(101, 999), 2)) for _ in range(third))
+    return [*trivial, *map(_review, _read("reviews")[:third]), *out_of_reach]
 
 
 def _counting(first):

@@ -49,8 +49,11 @@ def run(settings: GrpoSettings) -> Summary:
 def prepare(settings: GrpoSettings, start: RunStart) -> PreparedRun:
     run = (_prepare_task_app if settings.task_url else _prepare_dataset)(settings, start)
     draws = run.total_steps * settings.prompts_per_step
-    if settings.curriculum and draws <= len(run.dataset.problems):
-        logger.warning("--curriculum has no effect until problems come again. Raise --epochs.")
+    if settings.curriculum and not settings.halves_groups and draws <= len(run.dataset.problems):
+        logger.warning(
+            "With %s, --curriculum has no effect until problems come again. Raise --epochs.",
+            "sampling ahead of training" if settings.lag else "fewer than 4 --num-generations",
+        )
     return replace(run, teacher=TeacherFiles.find(settings, run.model))
 
 
@@ -149,5 +152,6 @@ def _buffer(
         lookahead = Lookahead(settings.lag, int(settings.async_rewards), total_steps)
     prompts = settings.prompts_per_step
     dynamic = settings.objective.dynamic_sampling and not settings.teacher  # every group teaches
-    curriculum = Curriculum(len(source.problems)) if settings.curriculum else None
+    problems = len(source.problems)
+    curriculum = Curriculum(problems, settings.halves_groups) if settings.curriculum else None
     return RolloutBuffer(collector, prompts, lookahead, dynamic, settings.seed, curriculum)

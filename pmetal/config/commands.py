@@ -154,6 +154,11 @@ class GrpoSettings(
 ):
     command = "grpo"
 
+    @property
+    def halves_groups(self) -> bool:
+        """Whether a group's first half is scored before its second half is sampled."""
+        return self.curriculum and not self.lag and self.num_generations >= 4
+
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
         if not self.has_problems:

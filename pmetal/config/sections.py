@@ -394,7 +394,9 @@ class CurriculumSettings(Section):
     """Sampling"""
 
     curriculum: bool = setting(
-        False, "In later epochs, pass over the problems whose last groups had no reward variance."
+        False,
+        "Stop a group at half its size if its rewards are all equal, and pass over that problem "
+        "in the next epochs.",
     )
 
 

@@ -22,11 +22,13 @@ def measured(score: Score, measure: Measure) -> float | None:
     return score.terms.get("accuracy") if measure == "accuracy" else score.task_total
 
 
-def problem_score(problem: int, scored: ScoredGroup, measure: Measure) -> ProblemScore | None:
-    """Returns None if no sample was scored."""
+def problem_score(
+    problem: int, scored: ScoredGroup, measure: Measure, first: int | None = None
+) -> ProblemScore | None:
+    """It counts the `first` samples, or all. Returns None if none of them was scored."""
     samples = [
         (score, completion.truncated)
-        for one, completion in zip(scored.scores, scored.group.completions, strict=True)
+        for one, completion in zip(scored.scores[:first], scored.group.completions, strict=False)
         if (score := measured(one, measure)) is not None
     ]
     columns = zip(*((score, cut, score * cut) for score, cut in samples), strict=True)

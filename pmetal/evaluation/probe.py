@@ -77,7 +77,7 @@ def advice(metrics: dict[str, Any], limit: int, has_teacher: bool) -> list[str]:
     if flat >= _HALF and not has_teacher:
         return [
             f"Go ahead. {flat:.0%} of the groups have no reward variance, and --dapo would replace "
-            "them. Over several --epochs, --curriculum samples fewer of them."
+            "them. --curriculum spends fewer samples on them."
         ]
     return ["Go ahead: give the same flags to `pmetal grpo`."]
 

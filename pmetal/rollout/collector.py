@@ -3,7 +3,7 @@
 import json
 import time
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -26,6 +26,7 @@ class PendingGroup:
     draw: Draw
     step: int  # that will train on it
     round: int = 1  # of dynamic sampling: 2 for a replacement, 3 for the replacement of that
+    is_half: bool = False  # only the first half of its completions has been asked for
     group: Group | None = None  # once it is sampled
     scoring: Future[ScoredGroup] | None = None
     scored: ScoredGroup | None = None
@@ -38,15 +39,23 @@ class Collector:
         self.scorer, self._total_steps = scorer, total_steps
         self._sampling: dict[Draw, PendingGroup] = {}
 
-    def submit(self, draws: Sequence[Draw], step: int) -> list[PendingGroup]:
-        groups = [PendingGroup(draw, step) for draw in draws]
-        began = time.perf_counter()
+    @property
+    def half(self) -> int:
+        return self.source.group_size // 2
+
+    def submit(
+        self, draws: Sequence[Draw], step: int, halved: Container[Draw] = ()
+    ) -> list[PendingGroup]:
+        """Starts a group for each draw, or its first half for those in `halved`."""
+        groups = [PendingGroup(draw, step, is_half=draw in halved) for draw in draws]
         for pending in groups:
-            if self.world.owns(pending.draw.number):
-                self._sampling[pending.draw] = pending
-                self.source.start(pending.draw)
-        self.rollout_s += time.perf_counter() - began
+            self._start(pending, range(self.half if pending.is_half else self.source.group_size))
         return groups
+
+    def complete(self, pending: PendingGroup) -> None:
+        """Starts the second half. The whole is scored again, since a reward may compare them."""
+        pending.is_half, pending.scoring, pending.scored = False, None, None
+        self._start(pending, range(self.half, self.source.group_size))
 
     def sample(self, groups: Sequence[PendingGroup]) -> None:
         """Runs the engine until these are sampled. Other groups in its batch advance too."""
@@ -54,7 +63,9 @@ class Collector:
         while any(pending.draw in self._sampling for pending in groups):
             for group in self.source.advance():
                 pending = self._sampling.pop(group.draw)
-                self._start_scoring(pending, group)
+                earlier = pending.group.completions if pending.group else ()
+                whole = replace(pending.group or group, completions=earlier + group.completions)
+                self._start_scoring(pending, whole)
         self.rollout_s += time.perf_counter() - began
 
     def collect(self, groups: Sequence[PendingGroup]) -> list[ScoredGroup]:
@@ -99,6 +110,13 @@ class Collector:
         elif self.world.owns(pending.draw.number):
             self._start_scoring(pending, scored.group)
         return pending
+
+    def _start(self, pending: PendingGroup, samples: range) -> None:
+        began = time.perf_counter()
+        if self.world.owns(pending.draw.number):
+            self._sampling[pending.draw] = pending
+            self.source.start(pending.draw, samples)
+        self.rollout_s += time.perf_counter() - began
 
     def _start_scoring(self, pending: PendingGroup, group: Group) -> None:
         pending.group = group

@@ -1,4 +1,4 @@
-"""`--curriculum`: passes over the problems whose last groups had nothing to teach."""
+"""`--curriculum`: spends samples on the problems that have something to teach."""
 
 from typing import Any
 
@@ -15,13 +15,17 @@ class Curriculum:
     yet learn.
     """
 
-    def __init__(self, problems: int) -> None:
-        self._problems = problems
+    def __init__(self, problems: int, halves_groups: bool) -> None:
+        self._problems, self.halves_groups = problems, halves_groups
         self._waits: dict[int, tuple[int, int]] = {}  # by problem: its wait, and the epoch it ends
 
     def is_due(self, draw: Draw) -> bool:
         _, due = self._waits.get(draw.index, (0, 0))
         return draw.number // self._problems >= due
+
+    def starts_with_half(self, draw: Draw) -> bool:
+        """Half a group is tried first, unless the problem's last group had reward variance."""
+        return self.halves_groups and (draw.number < self._problems or draw.index in self._waits)
 
     def observe(self, draw: Draw, has_variance: bool, is_solved: bool) -> None:
         earlier, _ = self._waits.pop(draw.index, (0, 0))

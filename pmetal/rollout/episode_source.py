@@ -17,15 +17,17 @@ class EpisodeSource(ABC):
 
     remedy: str  # for when every episode fails
 
-    def __init__(self, problems: Sequence[Problem], async_engine: AsyncEngine) -> None:
-        self.problems, self.engine = problems, async_engine.engine
+    def __init__(
+        self, problems: Sequence[Problem], async_engine: AsyncEngine, group_size: int
+    ) -> None:
+        self.problems, self.engine, self.group_size = problems, async_engine.engine, group_size
         self._async_engine = async_engine
         self._open: dict[Draw, tuple[int, Future[Group]]] = {}
         self._has_worked = False
         self._failed: dict[int, str | None] = {}  # by problem, until any episode succeeds
 
-    def start(self, draw: Draw) -> None:
-        playing = self._play(draw)
+    def start(self, draw: Draw, samples: range) -> None:
+        playing = self._play(draw, samples)
         playing.add_done_callback(lambda _: self._async_engine.wake())
         self._open[draw] = self.engine.policy_version, playing
 
@@ -34,7 +36,7 @@ class EpisodeSource(ABC):
         return self._finished()
 
     @abstractmethod
-    def _play(self, draw: Draw) -> Future[Group]:
+    def _play(self, draw: Draw, samples: range) -> Future[Group]:
         """Starts the group's episodes on the event loop."""
 
     def _finished(self) -> list[Group]:

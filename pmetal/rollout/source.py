@@ -16,9 +16,10 @@ class GroupSource(Protocol):
 
     problems: abc.Sequence[Problem]
     engine: Engine
+    group_size: int
 
-    def start(self, draw: Draw) -> None:
-        """Starts sampling the group for `draw`. Several groups may be in progress at once."""
+    def start(self, draw: Draw, samples: range) -> None:
+        """Starts these samples of the group for `draw`. Several draws may be in progress."""
 
     def advance(self) -> list[Group]:
         """Runs the engine for a step, and returns the groups that finished in it."""
@@ -36,15 +37,15 @@ class DatasetSource:
         group_size: int,
         key: int,
     ) -> None:
-        self.problems, self.engine = problems, engine
-        self._chat, self._settings, self._size, self._key = chat, settings, group_size, key
+        self.problems, self.engine, self.group_size = problems, engine, group_size
+        self._chat, self._settings, self._key = chat, settings, key
         self._open: dict[Draw, list[Sequence]] = {}
 
-    def start(self, draw: Draw) -> None:
+    def start(self, draw: Draw, samples: range) -> None:
         settings = self._settings
         prompt = self._chat.render(self.problems[draw.index])
         sampling = SamplingParams(settings.temperature, settings.top_k, settings.top_p)
-        keys = (key_of(self._key, draw.number, n) for n in range(self._size))
+        keys = (key_of(self._key, draw.number, n) for n in samples)
         requests = (Request(prompt, key, settings.max_completion_length, sampling) for key in keys)
         self._open[draw] = [self.engine.submit(request) for request in requests]
 

@@ -23,7 +23,7 @@ from typing import Any
 from pmetal.evaluation.figures import measure_of, problem_score
 from pmetal.evaluation.overlap import problem_hash
 from pmetal.objective.advantages import is_informative
-from pmetal.records import Draw, Metrics, ProblemScore, ScoredGroup
+from pmetal.records import Metrics, ProblemScore, ScoredGroup, mean
 from pmetal.rewards.failures import FailureStreak
 from pmetal.rollout.collector import Collector, PendingGroup
 from pmetal.rollout.curriculum import Curriculum
@@ -64,6 +64,7 @@ class RolloutBuffer:
         self._failures = FailureStreak()
         self._has_warned = False
         self._curriculum = curriculum
+        self._halves_groups = bool(curriculum and curriculum.halves_groups)
         self.measure = measure_of(collector.scorer)
 
     def draw_problems(self, step: int) -> list[PendingGroup]:
@@ -72,15 +73,15 @@ class RolloutBuffer:
         collector.rollout_s = collector.wait_s = 0.0
         collector.source.engine.restart(policy_version=step - 1)
         while len(self._ahead) <= min(lookahead.lag, lookahead.last_step - step):
-            draws = self._take(self._prompts + self._shortfall)
-            self._ahead.append(collector.submit(draws, step + len(self._ahead)))
+            count = self._prompts + self._shortfall
+            self._ahead.append(self._submit(count, step + len(self._ahead)))
             self._shortfall = 0
         return self._ahead.popleft()
 
     def sample(self, groups: list[PendingGroup], step: int) -> list[PendingGroup]:
         """Samples `groups` to the end. Returns them, and any that dynamic sampling added."""
-        if self._dynamic_sampling and not self._lookahead.lag:
-            return self._sample_with_replacements(groups, step)
+        if (self._dynamic_sampling or self._halves_groups) and not self._lookahead.lag:
+            groups = self._sample_by_variance(groups, step)
         self._collector.sample([*chain(groups, *islice(self._ahead, self._lookahead.finished))])
         return groups
 
@@ -89,8 +90,8 @@ class RolloutBuffer:
         scored = self._collector.collect(groups)
         self._failures.observe(scored)
         for one in scored:
-            if self._curriculum and (mean := problem_score(0, one, self.measure)):
-                self._curriculum.observe(one.group.draw, is_informative(one), mean.score >= 1)
+            if self._curriculum and (result := problem_score(0, one, self.measure)):
+                self._curriculum.observe(one.group.draw, is_informative(one), result.score >= 1)
         return scored
 
     def select(self, scored: list[ScoredGroup], step: int) -> list[ScoredGroup]:
@@ -115,12 +116,16 @@ class RolloutBuffer:
         return kept or scored[-self._prompts :]
 
     def first_draws(self, scored: list[ScoredGroup]) -> list[ProblemScore]:
-        """Returns the scores of the first epoch's groups, which show whether the run learns."""
+        """Returns the scores of the first epoch's groups, which show whether the run learns.
+
+        A second half that was sampled only because the first half varied would bias them.
+        """
         problems, scores = self._collector.source.problems, []
+        samples = self._collector.half if self._halves_groups else None
         for one in (one for one in scored if one.group.draw.number < len(problems)):
             index = one.group.draw.index
             name = problem_hash(problems[index]) if problems[index].prompt else index
-            scores.append(problem_score(name, one, self.measure))
+            scores.append(problem_score(name, one, self.measure, samples))
         return [score for score in scores if score]
 
     def metrics(self, groups: list[PendingGroup], kept: list[ScoredGroup], step: int) -> Metrics:
@@ -141,6 +146,7 @@ class RolloutBuffer:
         }
         if self._curriculum:
             metrics["curriculum/waiting"] = self._curriculum.waiting_share
+            metrics["curriculum/half_groups"] = mean(group.is_half for group in groups)
         if self._dynamic_sampling:
             metrics["dynamic_sampling/rounds"] = max(group.round for group in groups)
             metrics["dynamic_sampling/sampled_groups"] = len(scored)
@@ -164,8 +170,11 @@ class RolloutBuffer:
         for later in state["buffer"]:
             self._ahead.append([self._restore(group, later["step"]) for group in later["groups"]])
 
-    def _take(self, count: int) -> list[Draw]:
-        return self._stream.take(count, self._curriculum.is_due if self._curriculum else None)
+    def _submit(self, count: int, step: int) -> list[PendingGroup]:
+        curriculum = self._curriculum
+        draws = self._stream.take(count, curriculum.is_due if curriculum else None)
+        halved = {draw for draw in draws if curriculum and curriculum.starts_with_half(draw)}
+        return self._collector.submit(draws, step, halved)
 
     def _restore(self, saved: Any, step: int) -> PendingGroup:
         draw = self._stream.at(saved["group"]["draw"]["number"])
@@ -174,20 +183,21 @@ class RolloutBuffer:
             return self._collector.restore(saved, step)
         return self._collector.submit([draw], step)[0]
 
-    def _sample_with_replacements(
-        self, groups: list[PendingGroup], step: int
-    ) -> list[PendingGroup]:
-        """DAPO's dynamic sampling: draws a new problem for each group with no reward variance.
+    def _sample_by_variance(self, groups: list[PendingGroup], step: int) -> list[PendingGroup]:
+        """Completes each half group with reward variance. Dynamic sampling replaces any without.
 
-        The new problem joins the batch that is still decoding. Groups are judged in the order of
+        The new samples join the batch that is still decoding. Groups are judged in the order of
         their draws, so that timing does not affect which problems are drawn.
         """
         collector, queue, groups = self._collector, deque(groups), list(groups)
         while queue:
             judged = [queue.popleft() for _ in range(min(len(queue), collector.world.size))]
             for group, scored in zip(judged, collector.collect(judged), strict=True):
-                if not is_informative(scored) and group.round < MAX_ROUNDS:
-                    [replacement] = collector.submit(self._take(1), step)
+                if is_informative(scored):
+                    if group.is_half:
+                        collector.complete(group)
+                elif self._dynamic_sampling and group.round < MAX_ROUNDS:
+                    [replacement] = self._submit(1, step)
                     replacement.round = group.round + 1
                     queue.append(replacement)
                     groups.append(replacement)

@@ -110,16 +110,16 @@ class TaskSource(EpisodeSource):
         group_size: int,
         key: int,
     ) -> None:
-        super().__init__(Seeds(seeds), async_engine)
+        super().__init__(Seeds(seeds), async_engine, group_size)
         self._seeds, self._app, self._chat = seeds, app, chat
-        self._mode, self._size, self._key = mode, group_size, key
+        self._mode, self._key = mode, key
         self._complete = MessageCompleter(chat, async_engine).complete
 
-    def _play(self, draw: Draw) -> Future[Group]:
-        return self._app.http.start(self._group(draw))
+    def _play(self, draw: Draw, samples: range) -> Future[Group]:
+        return self._app.http.start(self._group(draw, samples))
 
-    async def _group(self, draw: Draw) -> Group:
-        keys = [(self._key, draw.number, sample) for sample in range(self._size)]
+    async def _group(self, draw: Draw, samples: range) -> Group:
+        keys = [(self._key, draw.number, sample) for sample in samples]
         outcomes = await self._app.play(self._seeds[draw.index], self._mode, self._complete, keys)
         openings = (outcome.episode.opening for outcome in outcomes)
         messages, prompt = next(filter(None, openings), ([], Prompt((), "")))

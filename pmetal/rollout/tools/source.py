@@ -47,25 +47,25 @@ class ToolSource(EpisodeSource):
     def __init__(
         self, problems: Sequence[Problem], task: ToolTask, engine: Engine, group_size: int, key: int
     ) -> None:
-        super().__init__(problems, AsyncEngine(engine))
-        self._task, self._toolbox, self._size, self._key = task, task.toolbox, group_size, key
+        super().__init__(problems, AsyncEngine(engine), group_size)
+        self._task, self._toolbox, self._key = task, task.toolbox, key
         self._completer = MessageCompleter(task.chat, self._async_engine)
         self._wait_s = task.toolbox.settings.tool_wait
         self._rounds = Rounds(lambda: self._toolbox.workers.longest_call_s >= self._wait_s)
-        self._queue: deque[Draw] = deque()
+        self._queue: deque[tuple[Draw, range]] = deque()
         self._has_warned = False
 
-    def start(self, draw: Draw) -> None:
-        self._queue.append(draw)
+    def start(self, draw: Draw, samples: range) -> None:
+        self._queue.append((draw, samples))
 
     def advance(self) -> list[Group]:
         """Groups start and end only between rounds, so that this too is independent of timing."""
         if self._wait_s and self.engine.busy:
             self._async_engine.work()
             return []
-        most = max(1, self._task.limits.max_concurrent_rollouts // self._size)
+        most = max(1, self._task.limits.max_concurrent_rollouts // self.group_size)
         while self._queue and len(self._open) < most:
-            super().start(self._queue.popleft())
+            super().start(*self._queue.popleft())
         if not self._wait_s:
             return super().advance()
         self._toolbox.loop.start(self._rounds.settle()).result()
@@ -75,26 +75,28 @@ class ToolSource(EpisodeSource):
             self._async_engine.work()
         return []
 
-    def _play(self, draw: Draw) -> Future[Group]:
-        return self._toolbox.loop.start(self._group(draw, self.engine.policy_version))
+    def _play(self, draw: Draw, samples: range) -> Future[Group]:
+        return self._toolbox.loop.start(self._group(draw, samples, self.engine.policy_version))
 
-    async def _group(self, draw: Draw, policy_version: int) -> Group:
-        problem, unfinished = self.problems[draw.index], self._size
-        environments = self._reserve(problem, draw)
-        self._rounds.add(self._size)
+    async def _group(self, draw: Draw, samples: range, policy_version: int) -> Group:
+        problem, unfinished = self.problems[draw.index], len(samples)
+        environments = self._reserve(problem, draw, len(samples))
+        self._rounds.add(len(samples))
         if task := asyncio.current_task():
             task.add_done_callback(lambda _: self._rounds.add(-1))
 
-        async def play(number: int) -> tuple[Prompt | None, Completion]:
+        async def play(
+            number: int, environment: Environment | None
+        ) -> tuple[Prompt | None, Completion]:
             nonlocal unfinished
             try:
-                return await self._episode(problem, environments[number], (draw.number, number))
+                return await self._episode(problem, environment, (draw.number, number))
             finally:
                 if unfinished := unfinished - 1:  # the last one counts until the group is scored
                     self._rounds.add(-1)
 
         prompts, completions = zip(
-            *await asyncio.gather(*map(play, range(self._size))), strict=True
+            *await asyncio.gather(*map(play, samples, environments)), strict=True
         )
         group = Group(problem, next(filter(None, prompts), Prompt((), "")), completions, draw)
         if held := list(filter(None, environments)):
@@ -102,18 +104,18 @@ class ToolSource(EpisodeSource):
             await asyncio.gather(*map(self._toolbox.forget, held))
         return group
 
-    def _reserve(self, problem: Problem, draw: Draw) -> Sequence[Environment | None]:
+    def _reserve(self, problem: Problem, draw: Draw, count: int) -> Sequence[Environment | None]:
         """A group's environments share a seed, so that a random `reset` sets them one problem.
 
         They share a worker if a reward function is to be given them all.
         """
         if not self._toolbox.has_environments:
-            return [None] * self._size
+            return [None] * count
         workers, seed = self._toolbox.workers, key_of(self._key, draw.number, "reset")
         shared = workers.least_loaded() if self._task.functions else None
         return [
             self._toolbox.reserve(shared or workers.least_loaded(), problem, seed)
-            for _ in range(self._size)
+            for _ in range(count)
         ]
 
     async def _episode(
