@@ -8,6 +8,7 @@ from pydantic import model_validator
 
 from pmetal.config.sections import (
     TASK_REWARDS,
+    TAUGHT_LEARNING_RATE,
     AdapterSettings,
     AsyncSettings,
     CurriculumSettings,
@@ -119,7 +120,7 @@ class TrainingSettings(
 class TrainSettings(TrainingSettings, RewardChoice):
     command = "train"
 
-    learning_rate: float = learning_rate_setting(1e-4)
+    learning_rate: float = learning_rate_setting(TAUGHT_LEARNING_RATE)
     reward: list[str | Callable[..., Any]] = setting(
         [],
         "Teach the golds of exact, json, sql or python_tests, under that reward's prompt.",

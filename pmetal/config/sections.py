@@ -21,6 +21,7 @@ S = TypeVar("S", bound="Section")
 
 # Each of these reads its own columns of a row, and puts its own instruction in the prompt.
 TASK_REWARDS = ("exact", "json", "sql", "python_tests")
+TAUGHT_LEARNING_RATE = 1e-4  # where every token has a target or a teacher
 _FULL_LEARNING_RATE = 1e-5
 
 
@@ -32,9 +33,9 @@ def setting(
     return Field(default, description=help, json_schema_extra=extra, **bounds)
 
 
-def learning_rate_setting(default: float) -> Any:
-    full = f"With --train-mode full the default is {_FULL_LEARNING_RATE}."
-    return setting(default, f"AdamW's peak learning rate. {full}", gt=0)
+def learning_rate_setting(default: float, *exceptions: str) -> Any:
+    others = ", and ".join([*exceptions, f"{_FULL_LEARNING_RATE} with --train-mode full"])
+    return setting(default, f"AdamW's peak learning rate. The default is {others}.", gt=0)
 
 
 def flag(name: str) -> str:
@@ -298,7 +299,7 @@ class WeightSettings(Section):
     lora_targets: str | None = setting(
         None, "Layers to adapt, as q_proj,v_proj. Default: all linear layers of the blocks."
     )
-    learning_rate: float = learning_rate_setting(4e-5)
+    learning_rate: float = learning_rate_setting(4e-5, f"{TAUGHT_LEARNING_RATE} with --teacher")
     lr_schedule: Literal["constant", "linear", "cosine"] = setting(
         "constant", "How the learning rate decays."
     )
@@ -312,9 +313,12 @@ class WeightSettings(Section):
     require_fused_logp: bool = setting(False, "Exit 2 unless the Metal log-prob kernel is in use.")
 
     @model_validator(mode="after")
-    def _trains_all_weights_more_slowly(self) -> Self:
-        if self.train_mode == "full" and "learning_rate" not in self.model_fields_set:
-            self.__dict__["learning_rate"] = _FULL_LEARNING_RATE  # the model is frozen
+    def _has_a_suitable_learning_rate(self) -> Self:
+        if "learning_rate" not in self.model_fields_set:  # the model is frozen, hence __dict__
+            if self.train_mode == "full":
+                self.__dict__["learning_rate"] = _FULL_LEARNING_RATE
+            elif getattr(self, "teacher", None):
+                self.__dict__["learning_rate"] = TAUGHT_LEARNING_RATE
         return self
 
 

@@ -30,6 +30,8 @@ def test_flags_override_the_file_and_the_file_overrides_the_preset(tmp_path):
         (GrpoSettings, {}, 4e-5),
         (GrpoSettings, {"train_mode": "qlora"}, 4e-5),
         (TrainSettings, {}, 1e-4),
+        (GrpoSettings, {"teacher": "larger"}, 1e-4),
+        (GrpoSettings, {"teacher": "larger", "train_mode": "full"}, 1e-5),
         (GrpoSettings, {"train_mode": "full"}, 1e-5),
         (TrainSettings, {"train_mode": "full"}, 1e-5),
         (GrpoSettings, {"train_mode": "full", "learning_rate": 4e-5}, 4e-5),

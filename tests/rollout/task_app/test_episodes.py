@@ -183,3 +183,14 @@ def test_a_tiny_policy_learns_what_only_the_environments_reply_tells_it(tmp_path
         )
     before, after = (line["eval/reward"] for line in lines(tmp_path / "run", "eval"))
     assert before < 0.65 and after > 0.9
+
+
+def test_a_group_in_two_halves_plays_the_same_episodes(tmp_path):
+    with App(three_turns) as app:
+        for name, flags in (("whole", ()), ("halves", ("--curriculum",))):
+            train(app.url, tmp_path / name, *flags, num_generations=8, max_steps=1)
+    whole, halves = (
+        [line["completion"] for line in completions(tmp_path / name)]
+        for name in ("whole", "halves")
+    )
+    assert halves == whole and len(set(whole)) > 8

@@ -3,6 +3,7 @@
 import json
 import shlex
 import tomllib
+from collections import Counter
 
 import pytest
 
@@ -144,3 +145,14 @@ def test_two_ranks_each_run_their_own_environments(tmp_path):
     finish_runs(tmp_path, 2, {"dice": ["grpo", runs.settings_for(tmp_path, **given)]})
     assert outcome(tmp_path, 1, "dice")["ok"] and runs.summary(tmp_path)["ranks"] == 2
     assert [line["rewards/total/mean"] for line in runs.lines(tmp_path, "step")] == [0, 0]
+
+
+def test_a_group_in_two_halves_plays_the_same_episodes(tmp_path, dice):
+    given = dice | {"max_steps": 1, "prompts_per_step": 4, "max_completion_length": 100}
+    played = []
+    for name in ("whole", "halves"):
+        runs.start(tmp_path / name, **given, curriculum=name == "halves")
+        lines = runs.lines(tmp_path / name, name="completions.jsonl")
+        played.append([(x["completion"], x["reward"]) for x in lines])
+    whole, halves = played
+    assert len(halves) > len(whole) / 2 and not Counter(halves) - Counter(whole)
