@@ -276,7 +276,9 @@ def test_minibatches_with_no_gradient_do_not_break_a_streak_of_skips():
 
 
 def test_gradients_are_clipped_and_the_norm_is_reported_unclipped():
-    optimiser = Optimiser(OptimiserState.fresh({"w": mx.zeros(2)}), WeightSettings(), 1)
+    optimiser = Optimiser(
+        OptimiserState.fresh({"w": mx.zeros(2)}), WeightSettings(learning_rate=1e-5), 1
+    )
     assert optimiser.apply({"w": mx.array([30.0, 40.0])}, 1) == pytest.approx(50)
     assert optimiser.state.m["w"].tolist() == pytest.approx([0.06, 0.08])
     assert optimiser.state.weights["w"].tolist() == pytest.approx([-1e-5, -1e-5], rel=1e-3)

@@ -148,7 +148,9 @@ def test_a_missing_picture_is_named_with_its_row_or_skipped(command, rows):
 
 def test_images_without_vlm_and_vlm_without_a_known_vision_model_are_refused(command, tmp_path):
     assert_refused(command(checkpoint()), "line 1 has an image", "Add --vlm")
-    assert_refused(command(tiny.checkpoint("qwen3"), "--vlm"), "text model (qwen3)", "drop --vlm")
+    assert_refused(
+        command(tiny.checkpoint("qwen3"), "--vlm"), "text model (qwen3)", "without --vlm"
+    )
     other = shutil.copytree(checkpoint(), tmp_path / "other")
     (other / "preprocessor_config.json").unlink()
     assert_refused(command(other, "--vlm"), "preprocessor_config.json")
