@@ -52,7 +52,7 @@ def prepare(settings: GrpoSettings, start: RunStart) -> PreparedRun:
     if settings.curriculum and not settings.halves_groups and draws <= len(run.dataset.problems):
         logger.warning(
             "With %s, --curriculum has no effect until problems come again. Raise --epochs.",
-            "sampling ahead of training" if settings.lag else "fewer than 4 --num-generations",
+            "sampling ahead of training" if settings.lag else "fewer than 8 --num-generations",
         )
     return replace(run, teacher=TeacherFiles.find(settings, run.model))
 

@@ -157,8 +157,11 @@ class GrpoSettings(
 
     @property
     def halves_groups(self) -> bool:
-        """Whether a group's first half is scored before its second half is sampled."""
-        return self.curriculum and not self.lag and self.num_generations >= 4
+        """Whether a group's first half is scored before its second half is sampled.
+
+        Fewer than four samples agree by chance too often.
+        """
+        return self.curriculum and not self.lag and self.num_generations >= 8
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:

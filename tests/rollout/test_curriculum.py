@@ -73,8 +73,8 @@ def test_a_problem_whose_last_group_varied_gets_a_whole_group_at_once(tmp_path, 
         return await runs.first(group, step)
 
     runs.use_reward(monkeypatch, first)
-    runs.start(tmp_path, curriculum=True, prompts_per_step=7, max_steps=2)
-    assert sorted(sizes) == [2] * 7 + [4] * 14
+    runs.start(tmp_path, curriculum=True, num_generations=8, prompts_per_step=7, max_steps=2)
+    assert sorted(sizes) == [4] * 7 + [8] * 14
 
 
 def test_it_says_when_no_problem_comes_again(tmp_path, drawn, caplog):

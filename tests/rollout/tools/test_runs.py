@@ -148,7 +148,7 @@ def test_two_ranks_each_run_their_own_environments(tmp_path):
 
 
 def test_a_group_in_two_halves_plays_the_same_episodes(tmp_path, dice):
-    given = dice | {"max_steps": 1, "prompts_per_step": 4, "max_completion_length": 100}
+    given = dice | {"max_steps": 1, "num_generations": 8, "max_completion_length": 100}
     played = []
     for name in ("whole", "halves"):
         runs.start(tmp_path / name, **given, curriculum=name == "halves")
