@@ -7,36 +7,36 @@ from benchmarks.learning.tasks import REWARDS
 
 SEEDS = (1, 2, 3)
 RATES = ("1e-5", "4e-5", "1e-4", "3e-4")
-# Rows name their rate, so that their results stay true if the default changes.
-DEFAULT = "--learning-rate 4e-5"
-WATCHED = f"{DEFAULT} --eval-every 10"
 PATHS = (
     *("--algorithm dr-grpo", "--async-rewards", "--partial-rollouts"),
     *("--grpo-kv-bits 8", "--grpo-kv-bits 4", f"--reward {REWARDS}:shuffled"),
 )
 
 
-def _mixed(flags, steps, reward="first_word"):
-    return Run("mixed", f"--reward {REWARDS}:{reward} {flags}", 1, steps)
+def _row(task, flags="", rate="4e-5", steps=60, every=None, command="grpo"):
+    """It names its rate, so that its results stay true if the default changes."""
+    flags = f"{flags} --learning-rate {rate}" + f" --eval-every {every}" * bool(every)
+    run = Run(task, flags.strip(), SEEDS[0], steps, command)
+    return [replace(run, seed=seed) for seed in SEEDS]
 
 
-_FIRST_SEED = [
-    *(Run("sums", WATCHED if rate == "4e-5" else f"--learning-rate {rate}", 1) for rate in RATES),
-    *(Run("reviews", f"--learning-rate {rate}", 1) for rate in RATES),
-    TEACHERS["larger"],
+ROWS = [
+    *(_row(task, rate=rate) for task in ("sums", "reviews") for rate in RATES),
+    [TEACHERS["larger"]],
     *(
-        Run("sums", f"--algorithm {name} --learning-rate {rate}", 1)
+        _row("sums", f"--algorithm {name}", rate)
         for name in ("dapo", "gspo", "cispo")
         for rate in RATES[:2]
     ),
-    *(Run("sums", f"{flags} {DEFAULT}", 1) for flags in PATHS),
-    *(
-        Run("sums", f"--no-thinking --learning-rate {rate}", 1, command="train")
-        for rate in ("1e-5", "1e-4", "4e-4")
-    ),
-    _mixed(WATCHED, 100),
-]
-ROWS = [
-    [replace(run, seed=seed) for seed in (SEEDS[:1] if run == TEACHERS["larger"] else SEEDS)]
-    for run in _FIRST_SEED
+    *(_row("sums", flags) for flags in PATHS),
+    *(_row("sums", "--no-thinking", rate, command="train") for rate in ("1e-5", "1e-4", "4e-4")),
+    _row("sums", "--teacher {larger} --num-generations 2", "1e-4"),
+    _row("sums in 4 tokens"),
+    _row("sums in 4 tokens", "--teacher {terse} --reward accuracy@0 --num-generations 4", "1e-4"),
+    _row("48 mixed", steps=100, every=10),
+    _row("48 mixed", "--curriculum", every=10),
+    _row("48 mixed", "--dapo", steps=21, every=3),
+    _row("48 mixed", "--dapo --curriculum", steps=18, every=3),
+    _row("321 mixed", steps=80, every=10),
+    _row("321 mixed", "--curriculum", steps=80, every=10),
 ]

@@ -7,27 +7,13 @@ from statistics import mean, median
 
 from benchmarks.learning.tasks import REWARDS, TASKS
 
-_HEAD = "| Task | Flags | Steps | Accuracy, by seed | Mean | Tokens to the target |\n|---|---|--:|---|--:|--:|"  # noqa: E501
-_UNSHOWN = rf"--eval-every \d+|--learning-rate 4e-5|--reward {REWARDS}:first_word|{REWARDS}:|[{{}}]"
+_HEAD = ["| Task | Flags | Rate | Accuracy by seed | Mean | Tokens |", "|---|---|--:|---|--:|--:|"]
 
 
 def table(rows, results):
-    """A run that has not been taken shows as a dash."""
-    return "\n".join([_HEAD, *(_line(runs, results) for runs in rows)])
-
-
-def _line(runs, results):
-    run, curves = runs[0], [results[run]["curve"] for run in runs if run in results]
-    flags = re.sub(_UNSHOWN, "", run.flags).split()
-    flags = ["train", *flags] if run.command == "train" else flags
-    each = (f"{results[run]['curve'][-1][1]:.2f}" if run in results else "-" for run in runs)
-    average = f"{mean(curve[-1][1] for curve in curves):.2f}" if curves else ""
-    target, tokens = TASKS[run.task].target, ""
-    if target and curves and "--eval-every" in run.flags:
-        middle = median(tokens_to(target, curve) for curve in curves)
-        tokens = f"{middle:,.0f}" if math.isfinite(middle) else "not reached"
-    shown = f"`{' '.join(flags)}`" if flags else ""
-    return f"| {run.task} | {shown} | {run.steps} | {', '.join(each)} | {average} | {tokens} |"
+    """A seed that has not been run shows as a dash, and a row with none is left out."""
+    lines = (_line(runs, results) for runs in rows if any(run in results for run in runs))
+    return "\n".join([*_HEAD, *lines])
 
 
 def tokens_to(target, curve):
@@ -37,3 +23,22 @@ def tokens_to(target, curve):
             share = (target - accuracy) / (later_accuracy - accuracy)
             return tokens + share * (later_tokens - tokens)
     return math.inf
+
+
+def _line(runs, results):
+    run, curves = runs[0], [results[run]["curve"] for run in runs if run in results]
+    flags, rate = re.match(r"(.*)--learning-rate (\S+)", run.flags).groups()
+    flags = "train " * (run.command == "train") + re.sub(rf"{REWARDS}:|[{{}}]", "", flags).strip()
+    each = (f"{results[run]['curve'][-1][1]:.2f}" if run in results else "-" for run in runs)
+    average = f"{mean(curve[-1][1] for curve in curves):.2f}"
+    tokens = _tokens(TASKS[run.task].target, curves)
+    cells = [run.task, flags and f"`{flags}`", rate, ", ".join(each), average, tokens]
+    return f"| {' | '.join(cells)} |"
+
+
+def _tokens(target, curves):
+    counts = [tokens_to(target, curve) if target else curve[-1][0] for curve in curves]
+    if not any(counts):
+        return ""
+    middle = median(filter(None, counts))
+    return f"{round(middle, -2):,.0f}" if math.isfinite(middle) else "not reached"

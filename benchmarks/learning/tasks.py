@@ -22,15 +22,15 @@ class Task:
     target: float | None = None  # the held-out accuracy up to which sampled tokens are counted
 
 
-def _sums(size="135M", tokens=24, target=None):
+def _sums(size="135M", tokens=24):
     flags = f"-m HuggingFaceTB/SmolLM2-{size}-Instruct -d datasets/addition.jsonl"
     flags += f" --system-prompt 'Answer briefly.' --max-completion-length {tokens}"
-    return Task(flags, f"{SETS}/sums_test.jsonl", "eval/accuracy", target)
+    return Task(flags, f"{SETS}/sums_test.jsonl", "eval/accuracy")
 
 
 _WORDS = "-m HuggingFaceTB/SmolLM2-135M-Instruct --max-completion-length 4"
 TASKS = {
-    "sums": _sums(target=0.6),
+    "sums": _sums(),
     "sums, 360M": _sums("360M"),
     "sums in 4 tokens": _sums(tokens=4),
     "reviews": Task(
