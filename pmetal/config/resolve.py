@@ -55,24 +55,22 @@ def resolve(
 ) -> S:
     """Makes a command's settings. `given` overrides the `config` file, which overrides the rest.
 
-    A resumed run reads its own config.toml. Otherwise `inherit` adds what a trained adapter says.
+    Below both, a resumed run has its own config.toml, and a new one what `inherit` takes from a
+    trained adapter.
     """
-    given, resumed = _spell_out(kind, given, ""), None
-    if not config and given.get("resume") and issubclass(kind, TrainingSettings):
-        resumed = Path(given.get("output") or newest_folder(kind.command)) / CONFIG_FILE
-        config = resumed if resumed.is_file() else None
-    saved = _spell_out(kind, _read(Path(config)), f" in {config}") if config else {}
-    # A config file may be a stranger's.
-    if saved.pop("trust_remote_code", False) and not given.get("trust_remote_code"):
-        logger.warning("trust_remote_code in %s is ignored. Pass --trust-remote-code.", config)
-    values = _without_overruled_preset(saved, given) | given
-    if config and (resumed or Path(config).with_name("metrics.jsonl").exists()):
-        trust.check_known({n: x for n, x in saved.items() if n not in given}, Path(config))
-        trust.remember(given)
-    else:
-        trust.remember(values)
+    values = given = _spell_out(kind, given, "")
+    is_a_runs = bool(config and Path(config).with_name("metrics.jsonl").exists())
+    if config:
+        values = _over(kind, given, Path(config), is_a_runs)
+    resumed = None
+    if values.get("resume") and issubclass(kind, TrainingSettings):
+        resumed = Path(str(values.get("output") or newest_folder(kind.command))) / CONFIG_FILE
+    chosen = given if is_a_runs else values
     inherited: dict[str, Any] = {}
-    if inherit and not (resumed and config):
+    if resumed and resumed.is_file():
+        values = _over(kind, values, resumed, is_a_runs=True)
+    trust.remember(chosen)
+    if inherit and not (resumed and resumed.is_file()):
         values, inherited = inherit(kind, values)
     if resumed and "model" not in values | inherited:
         raise InputError(_cannot_resume(resumed))
@@ -83,6 +81,18 @@ def resolve(
     settings.model_fields_set.difference_update(inherited.keys() - values.keys())
     warn_of_idle(settings)
     return settings
+
+
+def _over(
+    kind: type[Section], given: dict[str, Any], config: Path, is_a_runs: bool
+) -> dict[str, Any]:
+    """Adds the settings of a file, which may be a stranger's, where `given` has none."""
+    saved = _spell_out(kind, _read(config), f" in {config}")
+    if saved.pop("trust_remote_code", False) and not given.get("trust_remote_code"):
+        logger.warning("trust_remote_code in %s is ignored. Pass --trust-remote-code.", config)
+    if is_a_runs:
+        trust.check_known({name: x for name, x in saved.items() if name not in given}, config)
+    return _without_overruled_preset(saved, given) | given
 
 
 def _cannot_resume(config: Path) -> str:

@@ -136,3 +136,13 @@ def test_a_resume_with_nothing_to_resume_names_the_real_cause(tmp_path):
     assert "it has no config.toml" in refusal(tmp_path)
     (tmp_path / "config.toml").touch()
     assert "config.toml is empty" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("in_file", [True, False])
+def test_a_run_resumed_with_a_config_file_keeps_what_the_file_does_not_name(tmp_path, in_file):
+    run, mine = tmp_path / "run", tmp_path / "mine.toml"
+    run.mkdir()
+    (run / "config.toml").write_text("model='m'\ndataset='d'\nlearning_rate=1e-5\nmax_steps=1")
+    mine.write_text(f"output='{run}'\nmax_steps=9\n" + "resume=true" * in_file)
+    settings = resolve(GrpoSettings, {} if in_file else {"resume": True}, mine)
+    assert (settings.learning_rate, settings.max_steps) == (1e-5, 9)
