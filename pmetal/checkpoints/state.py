@@ -38,11 +38,13 @@ class TrainerState:
     last_truncated: tuple[bool, ...] = ()
     # The training problems' scores at their first draw. Supervised training has each step's loss.
     first_draws: tuple[ProblemScore, ...] = ()
+    later_draws: tuple[ProblemScore, ...] = ()  # the latest few, once problems come again
 
-    def without_scores(self) -> Self:
-        """Forgets the earlier scores, for when their measure has changed."""
-        reset = replace(self, best_step=None, best_score=None, first_score=None)
-        return replace(reset, first_scores=(), first_draws=())
+    def without_held_out_scores(self) -> Self:
+        return replace(self, best_step=None, best_score=None, first_score=None, first_scores=())
+
+    def without_training_scores(self) -> Self:
+        return replace(self, first_draws=(), later_draws=())
 
 
 class SavedState(BaseModel):
@@ -59,6 +61,7 @@ class SavedState(BaseModel):
     tokenizer: str | None = None
     rewards: dict[str, str] = {}  # of each reward's file or model
     eval_set: str | None = Field(default=None, alias="held_out")  # its rows and their measure
+    scoring: str | None = None  # how the training problems are prompted, sampled and scored
     # The rest changes from step to step.
     trainer: TrainerState = Field(default=TrainerState(), alias="progress")
     updates: int = 0  # that the optimiser has made

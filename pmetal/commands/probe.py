@@ -16,14 +16,14 @@ from pmetal.distributed.world import World
 from pmetal.errors import InputError, RunError
 from pmetal.evaluation.evaluator import Evaluator
 from pmetal.evaluation.probe import advice, examples, probe_metrics
-from pmetal.objective.advantages import is_informative
+from pmetal.objective.advantages import has_reward_variance
 from pmetal.objective.batch import minibatches
 from pmetal.ops import device
 from pmetal.records import Draw, ScoredGroup
 from pmetal.reporting.progress import counting
 from pmetal.rollout.collector import Collector
 from pmetal.training.loop import Loop
-from pmetal.training.rollout_buffer import RolloutBuffer
+from pmetal.training.rollout_buffer import MAX_ROUNDS, RolloutBuffer
 from pmetal.training.signals import Stopper
 
 _TIMED_PROBLEMS = 32  # of the held-out ones
@@ -57,6 +57,7 @@ def run(settings: ProbeSettings) -> dict[str, Any]:
         seconds = loaded - began + _evaluation_seconds(loop.evaluator)
         step_s = _step_seconds(loop, settings, prepared, groups, group_s)
 
+    saves = settings.curriculum or settings.objective.dynamic_sampling
     result = {
         "ok": True,
         "model": settings.model,
@@ -68,10 +69,10 @@ def run(settings: ProbeSettings) -> dict[str, Any]:
         "steps": prepared.total_steps,
         "estimated_seconds": seconds + prepared.total_steps * step_s,
         "device": device.name(),
-        "advice": advice(metrics, settings.max_completion_length, bool(settings.teacher)),
+        "advice": advice(metrics, settings.max_completion_length, bool(settings.teacher), saves),
     }
     if settings.keep:
-        kept = sorted(filter(is_informative, groups), key=lambda one: one.group.draw.index)
+        kept = sorted(filter(has_reward_variance, groups), key=lambda one: one.group.draw.index)
         write_rows(settings.keep, [one.group.problem for one in kept])
         result |= {"keep": str(settings.keep), "kept": len(kept)}
     return result
@@ -121,8 +122,10 @@ def _step_seconds(
         token_s = min(token_s, (time.perf_counter() - began) / tokens)
     update_s = token_s * sum(group.tokens for group in groups) / len(groups)
 
-    # How many groups will vary changes as the run learns. This is halfway from now to all.
-    varied = (1 + sum(map(is_informative, scored)) / len(scored)) / 2
+    # How many groups vary changes as the run learns. Each cost is halfway from now to when all do.
+    share = sum(map(has_reward_variance, scored)) / len(scored)
     if algorithm.dynamic_sampling and not settings.teacher:
-        return size * (group_s / varied + update_s)
+        rounds = 1 / max(share, 1 / MAX_ROUNDS)
+        return size * (group_s * (1 + rounds) / 2 + update_s)
+    varied = (1 + share) / 2
     return size * (group_s + update_s * (1 if algorithm.beta or settings.teacher else varied))

@@ -1,14 +1,17 @@
-"""Checks that a checkpoint belongs to the run that is about to resume from it."""
+"""Checks that a checkpoint belongs to the run that resumes, and which of its scores still hold."""
 
 import logging
+from pathlib import PurePath
+from typing import Any
 
+from pmetal.checkpoints.state import SavedState, TrainerState
 from pmetal.checkpoints.store import Checkpoint
 from pmetal.commands import fingerprints
 from pmetal.commands.migration import MIGRATED_SETTINGS, is_format_1
 from pmetal.commands.prepared import PreparedRun
 from pmetal.config.commands import TrainingSettings
 from pmetal.config.resolve import to_plain
-from pmetal.config.sections import flag
+from pmetal.config.sections import RewardSettings, SamplingSettings, flag
 from pmetal.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -84,3 +87,54 @@ def check_content(checkpoint: Checkpoint, part: str, fingerprint: str) -> None:
             f"The {part} has changed since the checkpoint, which was trained on "
             f"{then.get(part) or then.get('task_url')} as it was then. Restore that, {_REMEDY}"
         )
+
+
+def comparable_state(then: SavedState, now: SavedState) -> TrainerState:
+    """Returns the saved state, less the scores that later ones cannot be compared with."""
+    state = then.trainer
+    if then.eval_set != now.eval_set:
+        if state.best_step is not None:
+            logger.warning(
+                "The held-out rows or their measure have changed: `best/` is chosen afresh, and "
+                "the verdict cannot use them."
+            )
+        state = state.without_held_out_scores()
+    if then.scoring != now.scoring and state.first_draws:
+        logger.warning(
+            "The prompts, sampling or rewards have changed, so the verdict leaves out the "
+            "training problems up to step %d.",
+            state.step,
+        )
+        state = state.without_training_scores()
+    return state
+
+
+def scoring_fingerprint(run: PreparedRun) -> str:
+    """Covers all that a training problem's score depends on, besides the weights."""
+    chosen = to_plain(run.settings.section(RewardSettings))
+    names = [PurePath(spec).name for spec in chosen["reward"]]
+    return fingerprints.digest(names, *_reward_options(run), *_sampling(run))
+
+
+def held_out_fingerprint(run: PreparedRun) -> str | None:
+    """Covers the held-out rows, and all that their scores depend on besides the weights."""
+    if not (held_out := run.eval_set):
+        return None
+    rewards: Any = None
+    if held_out.measure == "reward":
+        weights = [(reward.name, reward.weight) for reward in held_out.scorer.task_rewards]
+        rewards = (weights, *_reward_options(run))
+    return fingerprints.digest(held_out.fingerprint, held_out.measure, rewards, *_sampling(run))
+
+
+def _reward_options(run: PreparedRun) -> tuple[Any, ...]:
+    own = run.settings.section(RewardSettings)
+    options = [own.reward_model_template, own.reward_messages]
+    options += filter(None, [own.gold_list, own.judge_model])
+    return options, sorted(run.reward_fingerprints.values())
+
+
+def _sampling(run: PreparedRun) -> tuple[Any, ...]:
+    chat = run.model.chat
+    prompt = chat.settings.system_prompt, chat.settings.reasoning_rewards, chat.settings.thinks
+    return run.settings.section(SamplingSettings).model_dump(), prompt, chat.template_source

@@ -3,7 +3,7 @@
 import functools
 import logging
 from dataclasses import replace
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -24,7 +24,6 @@ from pmetal.config.resolve import to_plain
 from pmetal.config.sections import (
     AsyncSettings,
     RewardSettings,
-    SamplingSettings,
     WatchSettings,
     WeightSettings,
 )
@@ -97,13 +96,7 @@ def build_loop(
             rows = run.eval_set and run.eval_set.fingerprint
             check_same(world, {"--eval-dataset": rows, "--adapter": adapter})
 
-    state = checkpoint.state.trainer if checkpoint else TrainerState()
-    if checkpoint and checkpoint.state.eval_set != constants.eval_set:
-        if state.best_step is not None:
-            logger.warning(
-                "The held-out rows or their measure have changed: `best/` is chosen afresh."
-            )
-        state = state.without_scores()
+    state = resuming.comparable_state(checkpoint.state, constants) if checkpoint else TrainerState()
     writer = None
     if folder:
         reporter = start.stack.enter_context(
@@ -191,30 +184,8 @@ def _constants(run: PreparedRun, model: str, policy: Policy, budgets: list[int])
         dataset=run.dataset.fingerprint,
         tokenizer=fingerprints.of_tokenizer(chat),
         rewards=run.reward_fingerprints,
-        held_out=_measure_fingerprint(run),
-    )
-
-
-def _measure_fingerprint(run: PreparedRun) -> str:
-    """Covers all that a score depends on besides the weights, so that only like scores compare."""
-    chat = run.model.chat
-    prompt = chat.settings.system_prompt, chat.settings.reasoning_rewards, chat.settings.thinks
-    sampling = run.settings.section(SamplingSettings).model_dump()
-    if not (held_out := run.eval_set):  # the verdict then compares training problems
-        chosen = to_plain(run.settings.section(RewardSettings))
-        names = [PurePath(spec).name for spec in chosen["reward"]]
-        return fingerprints.digest(
-            names, sorted(run.reward_fingerprints.values()), sampling, prompt
-        )
-    rewards: Any = None
-    if held_out.measure == "reward":
-        weights = [(reward.name, reward.weight) for reward in held_out.scorer.task_rewards]
-        own = run.settings.section(RewardSettings)
-        options = [own.reward_model_template, own.reward_messages]
-        options += filter(None, [own.gold_list, own.judge_model])
-        rewards = (weights, options, sorted(run.reward_fingerprints.values()))
-    return fingerprints.digest(
-        held_out.fingerprint, held_out.measure, rewards, sampling, prompt, chat.template_source
+        held_out=resuming.held_out_fingerprint(run),
+        scoring=resuming.scoring_fingerprint(run),
     )
 
 

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from pmetal.checkpoints.state import TrainerState
@@ -19,7 +19,7 @@ _HARDLY_MOVED = 0.01  # nats per token
 def verdict_of(done: TrainerState, measure: Measure, kl: float | None) -> dict[str, Any]:
     """`measure` is that of the training problems, and `kl` how far the policy has moved."""
     change = _change(done, measure)
-    details = {name: value for name, value in asdict(change).items() if name != "verdict"}
+    details = {name: x for name, x in asdict(change).items() if name not in ("verdict", "note")}
     return {
         "verdict": change.verdict,
         "verdict_details": details | {"kl_from_start": kl, "text": change.sentence},
@@ -43,7 +43,11 @@ def _change(done: TrainerState, measure: Measure) -> Change:
         after = _by_problem(done.last_scores, done.last_truncated)
         if before:
             return on_held_out(before, after, done.score_name)
-    return on_first_draws(done.first_draws, measure)
+    change = on_first_draws(done.first_draws, measure, done.later_draws)
+    if change.verdict == "unclear" and done.last_scores and not done.first_scores:
+        note = "No held-out scores from before training compare with these: use `pmetal eval`."
+        return replace(change, note=note)
+    return change
 
 
 def _by_problem(scores: Sequence[float | None], truncated: Sequence[bool]) -> list[ProblemScore]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pmetal.evaluation.figures import Measure, measured
 from pmetal.masking import mask_secrets
-from pmetal.objective.advantages import has_spread, is_informative
+from pmetal.objective.advantages import has_reward_variance, has_spread
 from pmetal.records import ScoredGroup, mean
 
 _EXAMPLES = 2  # groups
@@ -33,7 +33,7 @@ def probe_metrics(groups: Sequence[ScoredGroup], measure: Measure) -> dict[str, 
             if is_marked
             else None
         ),
-        "zero_variance": statistics.fmean(not is_informative(one) for one in groups),
+        "zero_variance": statistics.fmean(not has_reward_variance(one) for one in groups),
         "is_constant": not has_spread(every),
         "truncated": mean(completion.truncated for completion in completions) or 0.0,
         "lengths": {
@@ -47,7 +47,7 @@ def probe_metrics(groups: Sequence[ScoredGroup], measure: Measure) -> dict[str, 
 def examples(groups: Sequence[ScoredGroup]) -> list[dict[str, Any]]:
     """The best and the worst completion of a few groups. Groups whose rewards vary come first."""
     shown = []
-    for one in sorted(groups, key=lambda one: not is_informative(one))[:_EXAMPLES]:
+    for one in sorted(groups, key=lambda one: not has_reward_variance(one))[:_EXAMPLES]:
         pairs = list(zip(one.scores, one.group.completions, strict=True))
         pairs.sort(key=lambda pair: -float("inf") if pair[0].total is None else pair[0].total)
         shown += [
@@ -63,7 +63,10 @@ def examples(groups: Sequence[ScoredGroup]) -> list[dict[str, Any]]:
     return shown
 
 
-def advice(metrics: dict[str, Any], limit: int, has_teacher: bool) -> list[str]:
+def advice(
+    metrics: dict[str, Any], limit: int, has_teacher: bool, saves_samples: bool
+) -> list[str]:
+    """`saves_samples` is whether the run has dynamic sampling or a curriculum already."""
     pieces, score, flat = [], metrics["mean_score"], metrics["zero_variance"]
     if metrics["truncated"] > _MANY_TRUNCATED:
         pieces.append(
@@ -74,7 +77,7 @@ def advice(metrics: dict[str, Any], limit: int, has_teacher: bool) -> list[str]:
         pieces.append(_why_few_vary(metrics, score))
     if pieces:
         return pieces
-    if flat >= _HALF and not has_teacher:
+    if flat >= _HALF and not (has_teacher or saves_samples):
         return [
             f"Go ahead. {flat:.0%} of the groups have no reward variance, and --dapo would replace "
             "them. --curriculum spends fewer samples on them."

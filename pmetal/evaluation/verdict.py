@@ -2,13 +2,13 @@
 
 Held-out problems are compared before and after training. Without them, the problems that the run
 drew for the first time serve, since it had not trained on them either: its early ones are compared
-with its late ones.
+with its late ones. Once problems come again, the latest scores must bear that comparison out.
 """
 
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pmetal.evaluation.figures import Measure
@@ -21,6 +21,7 @@ from pmetal.evaluation.stats import (
 )
 from pmetal.records import ProblemScore
 
+LATEST_DRAWS = 128  # that are kept, of the scores of problems that came again
 _FEWEST = 8  # problems on each side of a comparison
 _NOTABLE_SHARE = 0.1  # of the gain
 _SUBJECTS = {
@@ -41,9 +42,14 @@ class Change:
     interval: tuple[float, float] | None = None
     p_value: float | None = None
     from_truncation: float | None = None  # the gain that fewer cut-off answers alone would give
+    note: str = ""  # a limit of the comparison, as a sentence
 
     @property
     def sentence(self) -> str:
+        return f"{self._finding} {self.note}".strip()
+
+    @property
+    def _finding(self) -> str:
         if self.gain is None or self.interval is None:
             return "Too few problems were scored to tell whether the model improved."
         opening = {
@@ -59,7 +65,7 @@ class Change:
             f"{x:+.{places}f}" for x in (self.gain, low, high, self.from_truncation or 0)
         )
         text = f"{opening} {subject} by {gain} (95% interval {start} to {end})."
-        if self.verdict == "unclear" and not low <= 0 <= high:
+        if (self.p_value or 0) >= LEVEL and not low <= 0 <= high:
             text += f" The test does not rule out chance (p = {self.p_value:.2f})."
         if self.gain > 0 and (self.from_truncation or 0) >= _NOTABLE_SHARE * self.gain:
             text += f" Fewer answers being cut off would alone give {part}."
@@ -79,15 +85,33 @@ def on_held_out(
     return _decide("held_out", measure, before, after, mean_interval(gains), paired_p_value(gains))
 
 
-def on_first_draws(scores: Sequence[ProblemScore], measure: Measure) -> Change:
-    """Compares the first third with the last. A problem that the dataset repeats counts once."""
+def on_first_draws(
+    scores: Sequence[ProblemScore], measure: Measure, later: Sequence[ProblemScore] = ()
+) -> Change:
+    """Compares the first third with the last. A problem that the dataset repeats counts once.
+
+    `later` has the latest scores of problems that came again. They were trained on, so they can
+    only withdraw a verdict.
+    """
     distinct: dict[int, ProblemScore] = {}
     for one in scores:
         distinct.setdefault(one.problem, one)
     scores, third = list(distinct.values()), len(distinct) // 3
     if third < _FEWEST:
         return Change("unclear", "first_draws", measure, third)
-    early, late = scores[:third], scores[-third:]
+    change = _unpaired(scores[:third], scores[-third:], measure)
+    if not later:
+        return change
+    latest = [*scores, *later][-min(third, LATEST_DRAWS) :]
+    if change.verdict in ("unclear", _unpaired(scores[:third], latest, measure).verdict):
+        return replace(change, note="That is the first epoch; --eval-fraction judges a whole run.")
+    note = "The latest scores do not bear that out. Compare with the base by `pmetal eval`."
+    return replace(change, verdict="unclear", note=note)
+
+
+def _unpaired(
+    early: Sequence[ProblemScore], late: Sequence[ProblemScore], measure: Measure
+) -> Change:
     sides = [one.score for one in early], [one.score for one in late]
     test = difference_interval(*sides), permutation_p_value(*sides)
     return _decide("first_draws", measure, early, late, *test)

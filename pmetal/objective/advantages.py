@@ -31,13 +31,17 @@ def has_spread(values: Sequence[float | None]) -> bool:
     return bool(known) and max(known) - min(known) > _TOLERANCE * max(map(abs, known))
 
 
+def has_reward_variance(scored: ScoredGroup) -> bool:
+    """Tells whether the task's rewards differ in the group. Length and format do not count."""
+    return has_spread([score.task_total for score in scored.scores if score.total is not None])
+
+
 def is_informative(scored: ScoredGroup) -> bool:
     """Tells whether DAPO's dynamic sampling keeps the group: it has right and wrong answers.
 
-    Without `accuracy`, the task's rewards must differ. Length and format terms do not count.
+    Without `accuracy`, it must have reward variance.
     """
-    counted = [score for score in scored.scores if score.total is not None]
-    accuracies = [score.terms.get("accuracy") for score in counted]
+    accuracies = [score.terms.get("accuracy") for score in scored.scores if score.total is not None]
     if any(accuracy is not None for accuracy in accuracies):
         return has_spread(accuracies)
-    return has_spread([score.task_total for score in counted])
+    return has_reward_variance(scored)

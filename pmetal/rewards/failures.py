@@ -33,6 +33,5 @@ class FailureStreak:
                 more_time = f", or raise {limit} if it timed out" if limit else ""
                 raise RunError(
                     f"Reward {name} failed on half or more of the completions for {steps} steps "
-                    f"in a row. The latest failure: {latest}. Fix the cause{more_time}. "
-                    "Then continue with --resume."
+                    f"in a row. The latest failure: {latest}. Fix the cause{more_time}."
                 )

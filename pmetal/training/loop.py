@@ -56,7 +56,8 @@ class Loop:
                 metrics=buffer.metrics(pending, kept, step),
                 tokens=sum(one.group.tokens for one in scored),
                 scored=kept,
-                first_draws=buffer.first_draws(scored),
+                first_draws=buffer.problem_scores(scored, is_first=True),
+                later_draws=buffer.problem_scores(scored, is_first=False),
             )
             # 5. Update the weights.
             update = self._update(data, step, began)
@@ -68,8 +69,9 @@ class Loop:
         with self.stopper.interruptible():
             data = examples.next_step()
             update = self._update(data, step, began)
-        if (data.metrics["epoch"] or 0) <= 1 and not update["update/skipped"]:
-            data = replace(data, first_draws=[ProblemScore(step, update["loss"] or 0)])
+        loss = [] if update["update/skipped"] else [ProblemScore(step, update["loss"] or 0)]
+        is_first = (data.metrics["epoch"] or 0) <= 1
+        data = replace(data, first_draws=loss) if is_first else replace(data, later_draws=loss)
         self.recorder.record(data, update)
 
     def _update(self, data: StepData, step: int, began: float) -> Metrics:

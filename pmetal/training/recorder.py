@@ -11,6 +11,7 @@ from pmetal.checkpoints.folder import BEST_FOLDER, SUMMARY_FILE, RunFolder
 from pmetal.checkpoints.state import SavedState, TrainerState
 from pmetal.checkpoints.store import Checkpoint, amend_checkpoint, save_checkpoint
 from pmetal.evaluation.evaluator import Evaluation
+from pmetal.evaluation.verdict import LATEST_DRAWS
 from pmetal.files import write_atomically, writing
 from pmetal.models.tensors import Tensors
 from pmetal.records import Group, Metrics, mean
@@ -45,7 +46,7 @@ class Recorder:
         self.state = self.saved = self.initial = state
         self._writer, self._source, self._optimiser = writer, source, optimiser
         self._every, self._minutes = checkpoint_every, checkpoint_minutes
-        self.last_groups: Sequence[Group] = ()  # that the latest step trained on
+        self.last_groups: Sequence[Group] = ()  # the latest that taught the policy something
         self._saved_at = time.monotonic()
         self._snapshot = optimiser.state, source.snapshot()
 
@@ -89,6 +90,7 @@ class Recorder:
             updated_steps=before.updated_steps + bool(update["grad_norm"]),
             skipped_updates=before.skipped_updates + int(update["update/skipped"] or 0),
             first_draws=(*before.first_draws, *data.first_draws),
+            later_draws=(*before.later_draws, *data.later_draws)[-LATEST_DRAWS:],
         )
         metrics = {"step": after.step, "num_tokens": after.tokens} | data.metrics | update
         if not data.scored:
@@ -96,7 +98,9 @@ class Recorder:
         if self._writer and self.folder:  # which raises as soon as the folder has gone
             advantages = data.advantages if data.scored else ()
             self._writer.reporter.step(metrics, data.scored, advantages)
-        self.last_groups = data.groups
+        pairs = zip(data.groups, data.advantages, strict=True)
+        taught = [group for group, values in pairs if "teacher/kl" in update or any(values)]
+        self.last_groups = taught or self.last_groups
         self.state, self._snapshot = after, (self._optimiser.state, self._source.snapshot())
 
     def record_evaluation(self, evaluation: Evaluation) -> None:

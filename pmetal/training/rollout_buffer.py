@@ -22,7 +22,7 @@ from typing import Any
 
 from pmetal.evaluation.figures import measure_of, problem_score
 from pmetal.evaluation.overlap import problem_hash
-from pmetal.objective.advantages import is_informative
+from pmetal.objective.advantages import has_reward_variance, is_informative
 from pmetal.records import Metrics, ProblemScore, ScoredGroup, mean
 from pmetal.rewards.failures import FailureStreak
 from pmetal.rollout.collector import Collector, PendingGroup
@@ -66,6 +66,9 @@ class RolloutBuffer:
         self._curriculum = curriculum
         self._halves_groups = bool(curriculum and curriculum.halves_groups)
         self.measure = measure_of(collector.scorer)
+        rewards_accuracy = any(r.name == "accuracy" and r.weight for r in collector.scorer.rewards)
+        by_accuracy = dynamic_sampling and rewards_accuracy
+        self._varies = is_informative if by_accuracy else has_reward_variance
 
     def draw_problems(self, step: int) -> list[PendingGroup]:
         """Submits problems to the engine, up to `lag` steps ahead. Returns this step's."""
@@ -91,7 +94,7 @@ class RolloutBuffer:
         self._failures.observe(scored)
         for one in scored:
             if self._curriculum and (result := problem_score(0, one, self.measure)):
-                self._curriculum.observe(one.group.draw, is_informative(one), result.score >= 1)
+                self._curriculum.observe(one.group.draw, self._varies(one), result.score >= 1)
         return scored
 
     def select(self, scored: list[ScoredGroup], step: int) -> list[ScoredGroup]:
@@ -102,7 +105,7 @@ class RolloutBuffer:
         """
         if not self._dynamic_sampling:
             return scored
-        kept = [group for group in scored if is_informative(group)]
+        kept = [group for group in scored if self._varies(group)]
         if self._lookahead.lag:
             self._shortfall = max(0, self._prompts - len(kept))
         elif len(kept) < self._prompts and not self._has_warned:
@@ -115,14 +118,14 @@ class RolloutBuffer:
             )
         return kept or scored[-self._prompts :]
 
-    def first_draws(self, scored: list[ScoredGroup]) -> list[ProblemScore]:
-        """Returns the scores of the first epoch's groups, which show whether the run learns.
+    def problem_scores(self, scored: list[ScoredGroup], is_first: bool) -> list[ProblemScore]:
+        """Returns the scores of the first epoch's groups, or of the others, for the verdict.
 
         A second half that was sampled only because the first half varied would bias them.
         """
         problems, scores = self._collector.source.problems, []
         samples = self._collector.half if self._halves_groups else None
-        for one in (one for one in scored if one.group.draw.number < len(problems)):
+        for one in (one for one in scored if (one.group.draw.number < len(problems)) == is_first):
             index = one.group.draw.index
             name = problem_hash(problems[index]) if problems[index].prompt else index
             scores.append(problem_score(name, one, self.measure, samples))
@@ -150,7 +153,7 @@ class RolloutBuffer:
         if self._dynamic_sampling:
             metrics["dynamic_sampling/rounds"] = max(group.round for group in groups)
             metrics["dynamic_sampling/sampled_groups"] = len(scored)
-            metrics["dynamic_sampling/kept_groups"] = sum(map(is_informative, scored))
+            metrics["dynamic_sampling/kept_groups"] = sum(map(self._varies, scored))
         return metrics
 
     def snapshot(self) -> Callable[[], Any]:
@@ -193,7 +196,7 @@ class RolloutBuffer:
         while queue:
             judged = [queue.popleft() for _ in range(min(len(queue), collector.world.size))]
             for group, scored in zip(judged, collector.collect(judged), strict=True):
-                if is_informative(scored):
+                if self._varies(scored):
                     if group.is_half:
                         collector.complete(group)
                 elif self._dynamic_sampling and group.round < MAX_ROUNDS:

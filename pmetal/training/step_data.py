@@ -16,6 +16,7 @@ class StepData:
     tokens: int  # of prompts and completions, as TRL counts them
     scored: Sequence[ScoredGroup] = ()  # the same groups with their rewards; empty in SFT
     first_draws: Sequence[ProblemScore] = ()  # of all that were sampled for the first time
+    later_draws: Sequence[ProblemScore] = ()  # of the others
 
 
 class StepSource(Protocol):

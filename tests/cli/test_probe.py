@@ -62,3 +62,14 @@ def test_a_short_limit_is_named_first(tmp_path, monkeypatch):
     result = result_of(*flags(tmp_path), "--problems", 2)
     assert result["problems"] == 2 and result["truncated"] > 0.5
     assert "--max-completion-length" in result["advice"][0]
+
+
+def test_a_reward_that_varies_beside_accuracy_counts(tmp_path, monkeypatch):
+    runs.use_reward(monkeypatch, runs.first)
+    assert result_of(*flags(tmp_path), "--reward", "accuracy")["zero_variance"] == 0
+
+
+def test_it_does_not_advise_a_flag_that_was_given(tmp_path, monkeypatch):
+    runs.use_reward(monkeypatch, marks([0] * 4, [0, 1, 0, 1]))
+    [advice] = result_of(*flags(tmp_path, curriculum=True))["advice"]
+    assert advice.startswith("Go ahead") and "--curriculum" not in advice

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from pmetal.errors import InputError
+from pmetal.training.update import Updater
 from tests.cli.commands import invoke, result_of
 from tests.training import runs
 
@@ -18,7 +19,7 @@ async def rising(group, step):
 def test_only_first_draws_count_before_any_filtering_and_across_a_resume(tmp_path, monkeypatch):
     async def by_draw(group, step):  # dynamic sampling drops every other group
         number = group.draw.number
-        return [number if number < 30 else -99] * 2 if number % 2 else [number - 1, number + 1]
+        return [number if number < 30 else 99] * 2 if number % 2 else [number - 1, number + 1]
 
     runs.use_reward(monkeypatch, by_draw)
     runs.write_rows(tmp_path / "rows.jsonl", 30)
@@ -35,6 +36,32 @@ def test_only_first_draws_count_before_any_filtering_and_across_a_resume(tmp_pat
     report = result_of("report", tmp_path / "run")["runs"][0]
     assert report["verdict"] == "improved"
     assert runs.resume(tmp_path, max_steps=4, temperature=0.5)["verdict_details"]["problems"] == 0
+
+
+@pytest.mark.parametrize(("last", "verdict"), [(3, "improved"), (0, "unclear")])
+def test_a_collapse_after_the_first_epoch_withdraws_its_verdict(
+    tmp_path, monkeypatch, last, verdict
+):
+    runs.use_reward(monkeypatch, lambda group, step: rising(group, step if step < 6 else last))
+    runs.write_rows(tmp_path / "rows.jsonl", 30)
+    runs.start(tmp_path, **QUICK, max_steps=6)
+    summary = runs.resume(tmp_path)
+    assert (summary["verdict"], summary["verdict_details"]["gain"]) == (verdict, pytest.approx(2))
+    assert ("first epoch" if last else "latest scores") in summary["verdict_details"]["text"]
+
+
+def test_a_resume_forgets_only_the_scores_that_no_longer_compare(tmp_path, monkeypatch, caplog):
+    runs.use_reward(monkeypatch, rising)
+    runs.write_rows(tmp_path / "rows.jsonl", 30)
+    runs.start(tmp_path, **QUICK, max_steps=3)
+    held_out = runs.write_rows(tmp_path / "test.jsonl", 10, first=100)
+    assert runs.resume(tmp_path, max_steps=4, eval_dataset=held_out)["verdict"] == "improved"
+
+    template = tmp_path / "template.jinja"
+    template.write_text("{% for message in messages %}{{ message.content }}{% endfor %}:")
+    summary = runs.resume(tmp_path, max_steps=5, chat_template=str(template))
+    assert summary["verdict"] == "unclear" and "pmetal eval" in summary["verdict_details"]["text"]
+    assert "leaves out the training problems up to step 4" in caplog.text
 
 
 def test_a_fraction_is_held_out_by_prompt_and_stays_so(tmp_path, monkeypatch):
@@ -74,6 +101,17 @@ def test_a_policy_that_hardly_moved_names_the_flag(tmp_path, monkeypatch, caplog
     runs.use_reward(monkeypatch, runs.first)
     runs.start(tmp_path, max_steps=2, learning_rate=rate)
     assert ("hardly moved" in caplog.text and "--learning-rate" in caplog.text) == warns
+
+
+def test_the_kl_is_taken_where_the_policy_last_learned(tmp_path, monkeypatch):
+    async def varies_at_first(group, step):
+        return [step == 1 and n == 0 for n in range(len(group.completions))]
+
+    measured = []
+    runs.use_reward(monkeypatch, varies_at_first)
+    monkeypatch.setattr(Updater, "divergence", lambda _, groups: measured.extend(groups))
+    runs.start(tmp_path, max_steps=2)
+    assert [group.draw.number for group in measured] == [0, 1, 2]
 
 
 def test_a_report_gives_the_verdicts_and_the_settings_that_differ(tmp_path, monkeypatch):

@@ -80,3 +80,16 @@ def test_a_problem_whose_last_group_varied_gets_a_whole_group_at_once(tmp_path, 
 def test_it_says_when_no_problem_comes_again(tmp_path, drawn, caplog):
     runs.start(tmp_path / "whole", **QUICK | {"max_steps": 2}, dry_run=True)
     assert "--curriculum has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "dynamic_sampling"), [("accuracy", False), ("accuracy@0", True)]
+)
+def test_a_group_goes_on_if_a_reward_beside_accuracy_varies(
+    tmp_path, monkeypatch, accuracy, dynamic_sampling
+):
+    runs.use_reward(monkeypatch, runs.first)
+    given = {"num_generations": 8, "max_steps": 1, "dynamic_sampling": dynamic_sampling}
+    runs.start(tmp_path, **QUICK | given, reward=[accuracy, runs.TOY + "low_ids"])
+    [step] = runs.lines(tmp_path, "step")
+    assert step["curriculum/half_groups"] == step["curriculum/waiting"] == 0
