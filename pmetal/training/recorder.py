@@ -20,6 +20,8 @@ from pmetal.reporting.reporter import Reporter
 from pmetal.training.optimiser import Optimiser
 from pmetal.training.step_data import StepData, StepSource
 
+_LAST_GROUPS = 16  # a step may have had only one group with reward variance
+
 
 @dataclass(frozen=True)
 class RunWriter:
@@ -100,7 +102,7 @@ class Recorder:
             self._writer.reporter.step(metrics, data.scored, advantages)
         pairs = zip(data.groups, data.advantages, strict=True)
         taught = [group for group, values in pairs if "teacher/kl" in update or any(values)]
-        self.last_groups = taught or self.last_groups
+        self.last_groups = [*taught, *self.last_groups][:_LAST_GROUPS]
         self.state, self._snapshot = after, (self._optimiser.state, self._source.snapshot())
 
     def record_evaluation(self, evaluation: Evaluation) -> None:

@@ -107,9 +107,10 @@ class Updater:
     def divergence(self, groups: Sequence[Group]) -> float | None:
         """Estimates the KL from the starting policy, in nats per token, on one micro-batch.
 
-        Returns None if all weights are trained and no copy of the starting ones is kept.
+        The policy may have moved on only some problems, so it takes two completions each of as many
+        groups as fit. Returns None if all weights are trained and the starting ones are not kept.
         """
-        samples = [Sample(g, c, 0.0, 0.0) for g in groups for c in g.completions if c.length]
+        samples = [Sample(g, c, 0.0, 0.0) for g in groups for c in g.completions[:2] if c.length]
         if not samples or (self.policy.lora_scale is None and self.policy.reference is None):
             return None
         samples = microbatches(samples, self.micro_batch_tokens)[0]

@@ -103,15 +103,15 @@ def test_a_policy_that_hardly_moved_names_the_flag(tmp_path, monkeypatch, caplog
     assert ("hardly moved" in caplog.text and "--learning-rate" in caplog.text) == warns
 
 
-def test_the_kl_is_taken_where_the_policy_last_learned(tmp_path, monkeypatch):
-    async def varies_at_first(group, step):
-        return [step == 1 and n == 0 for n in range(len(group.completions))]
+def test_the_kl_is_taken_on_the_latest_groups_that_taught_in_any_step(tmp_path, monkeypatch):
+    async def varies_seldom(group, step):
+        return [group.draw.number in (0, 2, 4) and n == 0 for n in range(len(group.completions))]
 
     measured = []
-    runs.use_reward(monkeypatch, varies_at_first)
+    runs.use_reward(monkeypatch, varies_seldom)
     monkeypatch.setattr(Updater, "divergence", lambda _, groups: measured.extend(groups))
-    runs.start(tmp_path, max_steps=2)
-    assert [group.draw.number for group in measured] == [0, 1, 2]
+    runs.start(tmp_path, max_steps=3)
+    assert [group.draw.number for group in measured] == [4, 0, 2]
 
 
 def test_a_report_gives_the_verdicts_and_the_settings_that_differ(tmp_path, monkeypatch):
