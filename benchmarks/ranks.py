@@ -56,7 +56,7 @@ def main(step_seconds: float, as_rank: bool) -> None:
         print(f"| {name} | {counts['all_sum']:,.0f} | {counts['all_gather']:,.0f} |")
 
     print(f"\nCalculated: speed-up where one Mac's step takes {step_seconds:g} s\n")
-    print("| PackedModel | Updates a step | 2 Macs | 4 Macs | 8 Macs |\n|---|---|---|---|---|")
+    print("| Network | Updates a step | 2 Macs | 4 Macs | 8 Macs |\n|---|---|---|---|---|")
     gradients, groups = (measured["Qwen3-0.6B's shapes"][n] for n in ("all_sum", "all_gather"))
     for network, bytes_per_s in NETWORKS.items():
         for updates in (1, 4):
