@@ -8,7 +8,7 @@ from benchmarks.metal.workload import MAC, QWEN3_06B, QWEN3_4B_4BIT, Workload
 
 
 @pytest.mark.parametrize(
-    ("shape", "plain", "quantised_kv"), [(QWEN3_06B, 648, 648), (QWEN3_4B_4BIT, 897, 897)]
+    ("shape", "plain", "quantised_kv"), [(QWEN3_06B, 648, 648), (QWEN3_4B_4BIT, 887, 887)]
 )
 def test_launches_of_a_decode_pass(shape, plain, quantised_kv):
     def count(tracer):
