@@ -9,14 +9,15 @@ _ADDRESS = "URL"
 
 
 def public_record(record: TrainingRecord) -> TrainingRecord:
-    details, flags = dict(record.details), record.task_flags
+    details = dict(record.details)
     if "dataset" in details:
         details["dataset"] = public_name(str(details["dataset"]))
     changes = {
         "model": public_name(record.model),
         "details": details,
         "problem_hashes": None,  # they would let anyone test a guess at a private prompt
-        "task_flags": list(map(_public_value, ["", *flags], flags)),
+        "task_flags": _public_flags(record.task_flags),
+        "tool_flags": _public_flags(record.tool_flags),
     }
     return record.model_copy(update=changes)
 
@@ -32,7 +33,12 @@ def is_on_hub(name: str) -> bool:
     return "/" in name and is_hub_id(name) and not Path(name).exists()
 
 
+def _public_flags(words: list[str]) -> list[str]:
+    return list(map(_public_value, ["", *words], words))
+
+
 def _public_value(flag: str, value: str) -> str:
-    if flag == "--task-url":
+    """Any flag's value may be a path, except for a template, which is text."""
+    if flag.startswith("--") and flag.endswith("-url"):
         return _ADDRESS
-    return public_name(value) if flag in ("--reward", "--reward-model") else value
+    return value if flag == "--reward-model-template" else public_name(value)

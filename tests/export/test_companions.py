@@ -98,14 +98,23 @@ def test_no_file_of_an_export_has_a_path_or_an_address(tmp_path, base, format):
     edit(base, "tokenizer_config.json", name_or_path="/home/me/base", vocab_file="/home/me/v")
     flags = ["--reward", "/home/me/judge.py:r@0.5", "--reward", "accuracy"]
     flags += ["--reward-model", "/home/me/rm", "--task-url", "http://me:key@app.invalid/x"]
-    run = run_on(base, task_flags=flags, details={"dataset": "/home/me/sums.jsonl"})
+    flags += ["--judge-url", "https://app.invalid/v1", "--reward-model-template", "{prompt}/"]
+    for flag in ("--judge-model", "--judge-rubric", "--database-dir"):
+        flags += [flag, "/home/me/x"]
+    tools = ["--tools", "/home/me/tools.py", "--environment", "/home/me/env.py:Game"]
+    run = run_on(
+        base, task_flags=flags, tool_flags=tools, details={"dataset": "/home/me/sums.jsonl"}
+    )
     out = export_run(run, format, tmp_path / "out").output
     for file in out.iterdir():
         for private in ("/home/me", "app.invalid", str(tmp_path)):
             assert private.encode() not in file.read_bytes(), file.name
     record = read_record(out)
     assert (record.model, record.details["dataset"]) == ("base", "sums.jsonl")
-    assert record.task_flags[1::2] == ["judge.py:r@0.5", "accuracy", "rm", "URL"]
+    assert record.task_flags[1::2] == [
+        *("judge.py:r@0.5", "accuracy", "rm", "URL", "URL", "{prompt}/", "x", "x", "x")
+    ]
+    assert record.tool_flags == ["--tools", "tools.py", "--environment", "env.py:Game"]
 
 
 @pytest.mark.parametrize(
