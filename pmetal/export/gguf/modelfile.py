@@ -9,14 +9,19 @@ import logging
 import re
 
 from pmetal.export.gguf import MODEL_FILE
-from pmetal.export.gguf.prompting import CONVERSATION, QUESTION, default_system_prompt
+from pmetal.export.gguf.prompting import (
+    CONVERSATION,
+    QUESTION,
+    SYSTEM,
+    after_system_prompt,
+    default_system_prompt,
+)
 from pmetal.export.gguf.tokenizer import adds_bos
 from pmetal.models.chat import Chat
 from pmetal.records import Message
 
 logger = logging.getLogger(__name__)
 
-_SYSTEM: Message = {"role": "system", "content": "SYSTEM0"}
 _LONGER = [
     *CONVERSATION,
     {"role": "assistant", "content": "REPLY1"},
@@ -24,7 +29,8 @@ _LONGER = [
 ]
 # Each %s is a Go string. The last user message is followed by the start of the reply.
 _GO_TEMPLATE = (
-    "{{ if .System }}{{ %s }}{{ .System }}{{ %s }}{{ else }}{{ %s }}{{ end }}"
+    "{{ if .System }}{{ %s }}{{ .System }}{{ if ne .System %s }}{{ %s }}{{ end }}{{ %s }}"
+    "{{ else }}{{ %s }}{{ end }}"
     '{{ $before := "" }}{{ range .Messages }}'
     '{{ if eq .Role "user" }}{{ $before }}{{ .Content }}{{ $before = %s }}'
     '{{ else if eq .Role "assistant" }}{{ %s }}{{ .Content }}{{ end }}{{ end }}{{ %s }}'
@@ -54,7 +60,7 @@ def _system_prompt(chat: Chat) -> str:
     """Trimmed if the chat template trims it, since a Go template cannot."""
     whole = default_system_prompt(chat) or ""
     texts = {
-        chat.template.render([_SYSTEM | {"content": t}, QUESTION]) for t in (whole, whole.strip())
+        chat.template.render([SYSTEM | {"content": t}, QUESTION]) for t in (whole, whole.strip())
     }
     return whole.strip() if len(texts) == 1 else whole
 
@@ -67,19 +73,20 @@ def _go_template(chat: Chat) -> str | None:
         contents = "|".join(message["content"] for message in messages)
         return re.split(contents, chat.template.render(rendered).removeprefix(bos))
 
-    texts = between([_SYSTEM, *CONVERSATION], [_SYSTEM, *CONVERSATION])
+    texts = between([SYSTEM, *CONVERSATION], [SYSTEM, *CONVERSATION])
     if len(texts) != 5:
         return None
     before_system, after_system, before_reply, after_reply, end = texts
     start = between([QUESTION], chat.instruct([QUESTION]))[0]
     for messages in ([QUESTION], _LONGER):
         rest = [*[before_reply, after_reply] * (len(messages) // 2), end]
-        with_system = [_SYSTEM, *messages]
+        with_system = [SYSTEM, *messages]
         if between(with_system, with_system) != [before_system, after_system, *rest]:
             return None
         if between(messages, chat.instruct(messages)) != [start, *rest]:
             return None
-    parts = (before_system, after_system, start, after_reply, before_reply, end)
+    system = (before_system, _system_prompt(chat), after_system_prompt(chat), after_system)
+    parts = (*system, start, after_reply, before_reply, end)
     return _GO_TEMPLATE % tuple(map(_go_string, parts))
 
 

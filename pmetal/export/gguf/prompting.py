@@ -1,7 +1,7 @@
 """Makes one Jinja template that gives the prompts of training, with no option set by its user.
 
-It is the training template after a few statements, which fix the thinking mode and supply the
-system prompt of a conversation that has none.
+It is the training template after a few statements, which fix the thinking mode, supply the system
+prompt of a conversation that has none, and add the task's instruction to a client's own.
 """
 
 from datetime import date
@@ -14,6 +14,7 @@ from pmetal.models.chat import Chat
 from pmetal.models.record import TrainingRecord
 from pmetal.records import Message, Prompt
 
+SYSTEM: Message = {"role": "system", "content": "SYSTEM0"}
 QUESTION: Message = {"role": "user", "content": "USER0"}
 CONVERSATION: list[Message] = [
     QUESTION,
@@ -22,6 +23,11 @@ CONVERSATION: list[Message] = [
 ]
 _ESCAPES = str.maketrans({"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r"})
 _IF_NO_SYSTEM = "{%%- if messages and messages[0]['role'] != 'system' -%%}%s{%%- endif -%%}"
+_END_SYSTEM_WITH = (
+    "{%%- if messages and messages[0]['role'] == 'system' and messages[0]['content'] is string "
+    "and %s not in messages[0]['content'] -%%}{%%- set messages = [{'role': 'system', 'content': "
+    "messages[0]['content'] + %s}] + messages[1:] -%%}{%%- endif -%%}"
+)
 # As `template.RAW`, whose filters llama.cpp takes for a template that ignores system messages.
 _RAW = "{% for m in messages %}{{ '' if loop.first else '\\n\\n' }}{{ m['content'] }}{% endfor %}"
 _EITHER = "{%% if tools %%}\n%s{%% else %%}\n%s{%% endif %%}"
@@ -55,6 +61,11 @@ def default_system_prompt(chat: Chat) -> str | None:
     return first["content"] if first["role"] == "system" else None
 
 
+def after_system_prompt(chat: Chat) -> str:
+    """What follows a client's own system prompt: the task's instruction, or a request to think."""
+    return chat.instruct([SYSTEM, QUESTION])[0]["content"].removeprefix(SYSTEM["content"])
+
+
 def standalone_template(chat: Chat) -> str:
     source = _RAW if chat.is_raw else chat.template_source
     if isinstance(source, dict):
@@ -77,6 +88,8 @@ def standalone_template(chat: Chat) -> str:
     elif request := chat.instruct([QUESTION])[0]["content"].removeprefix(QUESTION["content"]):
         first = f"{{'role': 'user', 'content': messages[0]['content'] + {_literal(request)}}}"
         lines.append(_IF_NO_SYSTEM % f"{{%- set messages = [{first}] + messages[1:] -%}}")
+    if ending := after_system_prompt(chat):
+        lines.append(_END_SYSTEM_WITH % (_literal(ending.strip()), _literal(ending)))
 
     trained = template.Template(chat.tokenizer, source, chat.settings.thinks, date.today())
     for fold in ([], [_FOLD_SYSTEM]):  # a template may have no place for a system message
@@ -94,11 +107,11 @@ def _literal(text: str) -> str:
 def _prompts_alike(chat: Chat, trained: template.Template, source: str) -> bool:
     """Whether `source`, given only the messages, renders them as `trained` did with pmetal."""
     options = {"chat_template": source, "tokenize": False, "add_generation_prompt": True}
-    own = [{"role": "system", "content": "SYSTEM0"}, QUESTION]
     try:
         return all(
-            chat.tokenizer.apply_chat_template(given, **options) == trained.render(instructed)
-            for given, instructed in (([QUESTION], chat.instruct([QUESTION])), (own, own))
+            chat.tokenizer.apply_chat_template(given, **options)
+            == trained.render(chat.instruct(given))
+            for given in ([QUESTION], [SYSTEM, QUESTION])
         )
     except Exception:  # a template is a program, and can raise anything
         return False

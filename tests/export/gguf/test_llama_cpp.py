@@ -124,6 +124,8 @@ def test_each_kind_of_tokenizer_gives_its_ids_and_its_text(tmp_path, kind, famil
         ("qwen3_5", {"reasoning_rewards": True, "system_prompt": ""}),
         ("gemma4", {"thinking": True, "instruction": "Give one label: a, b."}),
         ("llama", {"system_prompt": 'It\'s "{{ 1 }}" -%} {# \\n\\ \r\n\t🙂\u00a0"""\nFROM x'}),
+        ("qwen3", {"reasoning_rewards": True, "instruction": "Say 'a'.", "system_prompt": "Hi."}),
+        ("gemma3_text", {"instruction": "Give one label: a, b.", "template": NO_SYSTEM_ROLE}),
         ("llama", {"chat_template": "none", "system_prompt": "Add."}),
         ("gemma3_text", {"instruction": ASK_FOR_BOX, "template": NO_SYSTEM_ROLE}),
         ("qwen2", {"template": {"default": WRITES_BOS, "tool_use": "{{ tools | tojson }}"}}),
@@ -138,10 +140,9 @@ def test_the_template_gives_the_prompts_of_training(tmp_path, family, settings):
     chat = Chat.load(base, PromptSettings(**settings), **options)
     own = [{"role": "system", "content": "Be brief."}, *TURNS]
     with llama_server(tmp_path / "out/model.gguf") as server:
-        for messages in (TURNS[:1], TURNS):
+        for messages in (TURNS[:1], TURNS, own):
             expected = chat.render_messages(chat.instruct(messages))
             assert server.prompt_ids(messages) == list(expected.ids)
-        assert server.prompt_ids(own) == list(chat.render_messages(own).ids)
 
 
 def test_every_stop_token_stops_it(tmp_path):

@@ -59,6 +59,14 @@ def test_any_system_prompt_gives_the_prompts_of_training(tmp_path, ollama, famil
         assert reply["_debug_info"]["rendered_template"] == text
 
 
+def test_a_tasks_instruction_follows_any_system_prompt_once(tmp_path, ollama):
+    base, instruction = base_model(tmp_path / "base", "qwen2"), 'Say "a" or "b".'
+    create(ollama, tmp_path, base, instruction=instruction)
+    for messages in (TURNS, [{"role": "system", "content": "Be brief."}, *TURNS]):
+        reply = ollama[0].post("/api/chat", messages=messages, _debug_render_only=True, **REQUEST)
+        assert reply["_debug_info"]["rendered_template"].count(instruction) == 1
+
+
 @pytest.mark.parametrize(
     ("family", "kind", "config"),
     [
