@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import select
 import shlex
 import sys
 from pathlib import Path
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from pmetal.commands.chat.session import ChatSession
 
 _KEYS = "Ctrl-C stops a reply, /new starts again, and Ctrl-D leaves."
+_PIPE_SECONDS = 5
 
 
 @settings_command(ChatSettings, takes_run=True, main_flags=("prompt", "compare", "tools", "image"))
@@ -27,7 +29,7 @@ def chat(settings: ChatSettings, as_json: bool) -> None:
     """Talk to a model, under the prompt that it was trained with.
 
     RUN is a run's folder, an export, or a model's folder or Hugging Face id. With --prompt, or
-    text from a pipe, it prints one reply and exits.
+    text from a pipe, or both, it prints one reply and exits.
     """
     message = _only_message(settings, as_json)
     out = sys.stdout
@@ -50,20 +52,31 @@ def chat(settings: ChatSettings, as_json: bool) -> None:
 
 
 def _only_message(settings: ChatSettings, as_json: bool) -> str | None:
-    """The message of --prompt or of a pipe. None if the user is to type at a terminal."""
-    if settings.prompt is None and sys.stdin and sys.stdin.isatty():
+    """A pipe's text, then that of --prompt. None if the user is to type at a terminal."""
+    is_terminal = bool(sys.stdin and sys.stdin.isatty())
+    if settings.prompt is None and is_terminal:
         if as_json:
             raise InputError("--json prints one reply. Add --prompt TEXT, or drop it.")
         return None
-    message = settings.prompt
-    try:
-        if message is None and sys.stdin:
-            message = sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError("The piped text is not UTF-8. Convert it with iconv.") from None
-    if not (message and message.strip()):
+    piped = _piped_text(must_wait=settings.prompt is None) if sys.stdin and not is_terminal else ""
+    if not (message := f"{piped.rstrip()}\n\n{settings.prompt or ''}".strip()):
         raise InputError("The message is empty. Give --prompt TEXT, or pipe some text in.")
     return message
+
+
+def _piped_text(must_wait: bool) -> str:
+    """A program that starts this one may leave its input open, and never write to it."""
+    with contextlib.suppress(io.UnsupportedOperation):  # a stream in memory is always ready
+        if not (must_wait or select.select([sys.stdin], [], [], _PIPE_SECONDS)[0]):
+            say(
+                f"Warning: Nothing was piped in for {_PIPE_SECONDS} s, so only --prompt is sent. "
+                "Save slow input to a file first. To skip this wait, add < /dev/null."
+            )
+            return ""
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError("The piped text is not UTF-8. Convert it with iconv.") from None
 
 
 def _converse(session: "ChatSession", settings: ChatSettings, out: TextIO) -> None:
@@ -73,12 +86,17 @@ def _converse(session: "ChatSession", settings: ChatSettings, out: TextIO) -> No
     keyboard: PromptSession[str] = PromptSession(
         [("bold", "> ")], output=create_output(always_prefer_tty=True)
     )
-    say(_KEYS + " /image FILE adds an image." * settings.vlm)
+    keys = _KEYS + " /image FILE adds an image." * settings.vlm
+    say(keys)
     while True:
         try:
             text = keyboard.prompt().strip()
             command, _, rest = text.partition(" ")
-            if text == "/new":
+            if text in ("/exit", "/quit", "/bye"):
+                return
+            if text in ("/help", "/?"):
+                say(keys)
+            elif text == "/new":
                 session.restart()
                 say("This is a new conversation.")
             elif command == "/image":

@@ -52,7 +52,8 @@ def warn_of_idle(settings: Section) -> None:
 def _idle(settings: Section) -> Iterator[tuple[Iterable[str], str]]:
     for switches, names in _NEEDS.items():
         if not any(getattr(settings, switch, None) for switch in switches):
-            yield names, f"without {' or '.join(map(flag, switches))}"
+            offered = [flag(switch) for switch in switches if hasattr(settings, switch)]
+            yield names, f"without {' or '.join(offered)}"
     for rewards, names in _NEEDS_REWARD.items():
         if isinstance(settings, RewardChoice) and set(rewards).isdisjoint(
             settings.built_in_rewards

@@ -13,6 +13,7 @@ import time
 import pytest
 from click.testing import CliRunner
 
+from pmetal.cli import chat as command_line
 from pmetal.cli.main import main
 from pmetal.commands.chat import session
 from pmetal.commands.inheriting import inherit
@@ -188,6 +189,21 @@ def test_a_pipe_gets_only_the_answer_and_thinking_is_dimmed(script, family, thou
     assert "".join(re.findall(r"\x1b\[2m(.*?)\x1b\[0m", result.stderr, re.DOTALL)) == "a <b\n"
 
 
+def test_piped_text_comes_before_the_prompt(script):
+    script[0].append("Yes")
+    CliRunner().invoke(main, ["chat", MODEL, "-p", "Sum up."], input="One\ntwo\n")
+    assert "\nOne\ntwo\n\nSum up.<" in script[1][0]
+
+
+def test_a_pipe_that_stays_silent_does_not_hold_up_a_prompt(monkeypatch, capsys):
+    reading, writing = os.pipe()
+    with os.fdopen(reading) as stdin, os.fdopen(writing, "w"):
+        monkeypatch.setattr(sys, "stdin", stdin)
+        monkeypatch.setattr(command_line, "_PIPE_SECONDS", 0.01)
+        assert command_line._only_message(ChatSettings(model=MODEL, prompt="Hi"), False) == "Hi"
+    assert "only --prompt is sent" in capsys.readouterr().err
+
+
 def test_columns_keep_the_models_text_as_text(script, tmp_path):
     script[0].extend(["[bold]a[/] :cat:\n\x1b]0;x\x07", "日本 " * 12])
     lines = invoke("chat", saved_run(tmp_path), "--compare", "-p", "Hi").stdout.splitlines()
@@ -227,8 +243,13 @@ def test_an_image_is_shown_as_in_training_and_stays_in_the_conversation(tmp_path
         with pytest.raises(InputError, match="no image at"):
             chat.attach(paths[0])
         chat.attach(paths[1])
+        with pytest.raises(InputError, match="Type /new"):
+            ask(chat, "word " * 9000)
         ask(chat, "And this?")
         first, second = (turn.context for turn in side._turns)
+        chat.attach(paths[1])
+        chat.restart()
+        assert not chat.images
     placeholder = json.loads((folder / "config.json").read_text())["image_token_id"]
     assert first == trained.ids and second.count(placeholder) == 2 * first.count(placeholder)
 

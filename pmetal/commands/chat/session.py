@@ -86,6 +86,7 @@ class ChatSession:
         self.images.append(_read_image(path))
 
     def restart(self) -> None:
+        self.images = []
         for side in self.sides.values():
             side.history = []
 
@@ -94,11 +95,12 @@ class ChatSession:
         images = [{"type": "image", "image": image} for image in self.images]
         content = [*images, *as_parts(text.strip())] if images else text.strip()
         message: Message = {"role": "user", "content": content}
-        seed, self.images = next(self._seeds), []  # one seed gives every side the same noise
+        seed = next(self._seeds)  # one seed gives every side the same noise
         prepared = {}
         for side in self.sides.values():
             prepared[side] = self._loop.start(side.prepare(message, seed)).result()
             side.passages, side.cut_short = [], None
+        self.images = []  # only now, so that they outlast a message that is refused
 
         self._stop.clear()
         replying = self._loop.start(self._reply(prepared, seed))
