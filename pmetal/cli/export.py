@@ -79,7 +79,7 @@ def export(
     click.echo(f"Wrote {result.size_bytes / 1e6:,.1f} MB to {result.output}.")
     if result.update_kept is not None:
         precision = target_of(format, dtype, quantise).precision
-        click.echo(f"In {precision}, it keeps {result.update_kept:.1%} of the adapter's update.")
+        click.echo(f"In {precision}, it keeps {result.update_kept:.1%} of the update.")
     if url:
         click.echo(f"Uploaded to {url}.")
     for program, command in result.commands.items():

@@ -33,7 +33,7 @@ def model_card(
     summary = f"{kind}, exported by pmetal. Its base model, whose licence applies, is:"
     sections = [f"---\n{header.to_yaml()}\n---", "# Model card", summary, _block(base)]
     if not target.is_adapter and kept is not None:
-        sections.append(f"The adapter is fused in. Rounding kept {kept:.1%} of its update.")
+        sections.append(f"Rounding kept {kept:.1%} of the update from training.")
     if target.is_gguf:
         commands = "\n".join(next_commands(target.format, Path("THIS_MODEL"), base).values())
         sections += ["## Use", f"```sh\n{commands}\n```"]

@@ -15,6 +15,7 @@ from pmetal.export.gguf import require_gguf
 from pmetal.export.names import public_name, public_record
 from pmetal.export.peft import write_peft
 from pmetal.export.quantised import write_quantised
+from pmetal.export.rounding import Rounding, squared_distance
 from pmetal.export.usage import next_commands
 from pmetal.models import hub
 from pmetal.models.adapter import CONFIG_FILE, Adapter
@@ -40,7 +41,7 @@ class Export:
     dtype: str
     quantise: str | None
     size_bytes: int
-    # 1 - |stored - exact| / |exact - base|, over the adapted weights. None with no adapter.
+    # 1 - |stored - exact| / |exact - base|, over the trained weights. None if not measured.
     update_kept: float | None
     commands: dict[str, str]  # the shell command that runs the export, for each program
 
@@ -83,6 +84,9 @@ def export_run(
     if record and checks_base:
         check_base(record, source)
     qlora, vision = bool(record and record.quantise), bool(record and record.vlm)
+    is_rounded_whole = is_full and target.precision != "float32"
+    update = _whole_update(source, record, model, trust_remote_code) if is_rounded_whole else None
+    rounding = Rounding(update)
     if record:
         record = _exported_record(record, None if is_full else model, source, not target.is_adapter)
 
@@ -93,36 +97,64 @@ def export_run(
         raise InputError(f"Cannot write {output}: {error.strerror}. Choose another -o.") from None
     try:
         if target.is_gguf:
-            share = _write_gguf(partial, target, source, adapter, record, qlora, trust_remote_code)
+            _write_gguf(
+                partial, target, source, adapter, rounding, qlora, record, trust_remote_code
+            )
         else:
-            share = _write_safetensors(partial, target, source, adapter, base, qlora, vision)
+            _write_safetensors(partial, target, source, adapter, rounding, base, qlora, vision)
             write_companions(partial, source, record, trust_remote_code)
-        kept = share if adapter else None
+        kept = rounding.kept if adapter or update is not None else None
         if record:
             write_record(partial, record)
         config = hub.read_optional(partial, "config.json") or hub.read_config(source)
         card = model_card(target, public_name(base), record, kept, config["model_type"])
         (partial / "README.md").write_text(card, encoding="utf-8")
         finders.unlink(missing_ok=True)
-        partial.replace(output)
+        if output == Path.cwd():  # replacing it would leave the shell in a deleted folder
+            for file in list(partial.iterdir()):
+                shutil.move(file, output)
+        else:
+            partial.replace(output)
     except OSError as error:
         raise RunError(f"Cannot write {output}: {error}. Make room, or change -o.") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
     if kept is not None and kept < _ENOUGH_KEPT:
-        _warn_of_rounding(target, kept)
+        _warn_of_rounding(target, kept, is_full)
     size = sum(file.stat().st_size for file in output.iterdir())
-    commands = next_commands(format, output, base)
+    commands = next_commands(format, output, base, has_tools=bool(record and record.tool_flags))
     return Export(format, output, base, target.dtype, target.quantise, size, kept, commands)
 
 
-def _warn_of_rounding(target: Target, kept: float) -> None:
-    flag = "--quantise" if target.quantise else "--dtype"
+def _whole_update(
+    source: Path, record: TrainingRecord | None, model: str | None, trust_remote_code: bool
+) -> float | None:
+    """A whole model's squared distance from its base. None if it has none, or that is unusable."""
+    if not (base := model or (record and record.model)):
+        return None
+    qlora = bool(record and record.details.get("train_mode") == "qlora")
+    try:
+        folder = hub.locate(base, trust_remote_code=trust_remote_code)
+        if record and not model:
+            check_base(record, folder)
+        return squared_distance(source, folder, qlora=qlora)
+    except (InputError, RunError) as error:
+        logger.warning(
+            "Rounding may erase the update, so test the result. That could not be measured: %s "
+            "If the base has moved, name it with --model.",
+            error,
+        )
+        return None
+
+
+def _warn_of_rounding(target: Target, kept: float, is_full: bool) -> None:
+    remedy = "drop --quantise" if target.quantise else "drop --dtype"
+    remedy += "" if is_full else f", or {_SMALL_AND_WHOLE[target.format]}"
     meaning = "" if kept else ": its error is larger than the update, so test the result"
     logger.warning(
-        "Rounding to %s kept %.1f%% of the update%s. To keep it all, drop %s, or %s.",
-        *(target.precision, 100 * kept, meaning, flag, _SMALL_AND_WHOLE[target.format]),
+        "Rounding to %s kept %.1f%% of the update%s. To keep it all, %s.",
+        *(target.precision, 100 * kept, meaning, remedy),
     )
 
 
@@ -145,20 +177,20 @@ def _write_safetensors(
     target: Target,
     source: Path,
     adapter: Adapter | None,
+    rounding: Rounding,
     base: str,
     qlora: bool,
     vision: bool,
-) -> float:
-    """Returns the share of the update that rounding kept."""
+) -> None:
     if adapter and target.is_adapter:
         config = hub.read_config(source)
         write_peft(folder, adapter, public_name(base), config, qlora=qlora, vision=vision)
-        return 1.0
-    if target.quantise:
+    elif target.quantise:
         bits = int(target.quantise)
-        return write_quantised(folder, source, adapter, target.dtype, bits, qlora=qlora)
-    for_hub = target.format == "hf"
-    return write_fused(folder, source, adapter, target.dtype, for_hub=for_hub, qlora=qlora)
+        write_quantised(folder, source, adapter, target.dtype, bits, rounding, qlora=qlora)
+    else:
+        for_hub = target.format == "hf"
+        write_fused(folder, source, adapter, target.dtype, rounding, for_hub=for_hub, qlora=qlora)
 
 
 def _write_gguf(
@@ -166,19 +198,19 @@ def _write_gguf(
     target: Target,
     source: Path,
     adapter: Adapter | None,
-    record: TrainingRecord | None,
+    rounding: Rounding,
     qlora: bool,
+    record: TrainingRecord | None,
     trust_remote_code: bool,
-) -> float:
-    """Returns the share of the update that rounding kept."""
+) -> None:
     from pmetal.export.gguf import prompting, writing
 
     chat = prompting.trained_chat(source, record, trust_remote_code)
     write_licences(folder, source)
     if adapter and target.is_adapter:
         writing.write_adapter(folder, source, adapter, chat, qlora=qlora)
-        return 1.0
-    return writing.write_model(folder, source, adapter, chat, target.precision, qlora=qlora)
+    else:
+        writing.write_model(folder, source, adapter, chat, target.precision, rounding, qlora=qlora)
 
 
 def _exported_record(

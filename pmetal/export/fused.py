@@ -13,14 +13,20 @@ from pmetal.models.tensors import write_tensors
 
 
 def write_fused(
-    folder: Path, source: Path, adapter: Adapter | None, dtype: str, *, for_hub: bool, qlora: bool
-) -> float:
-    """Writes the weights and config.json. Returns the share of the update that rounding kept."""
+    folder: Path,
+    source: Path,
+    adapter: Adapter | None,
+    dtype: str,
+    rounding: Rounding,
+    *,
+    for_hub: bool,
+    qlora: bool,
+) -> None:
+    """Writes the weights and config.json."""
     fusion = read_fusion(source, adapter, for_hub=for_hub, qlora=qlora)
     stored = {name: _as_stored(name, tensor, dtype) for name, tensor in fusion.base.items()}
     shards, size = layout.plan_shards(stored), sum(tensor.nbytes for tensor in stored.values())
     del stored  # or each tensor would stay in memory once it had been read
-    rounding = Rounding()
     for file, names in shards.items():
         shard = {}
         for name in names:
@@ -28,13 +34,12 @@ def write_fused(
             update = fusion.updates[name].product() if name in fusion.updates else None
             exact = exact if update is None else exact + update
             shard[name] = _as_stored(name, exact, dtype)
-            if update is not None:
+            if rounding.counts(update):
                 rounding.add(shard[name], exact, update)
             mx.eval(shard[name])
         write_tensors(folder / file, shard, "mlx" if fusion.is_mlx else "pt")
     layout.write_index(folder, shards, size)
     write_config(folder, fusion.config, dtype)
-    return rounding.kept
 
 
 def _as_stored(name: str, tensor: mx.array, dtype: str) -> mx.array:

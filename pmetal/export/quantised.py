@@ -17,9 +17,16 @@ GROUP_SIZE = 64
 
 
 def write_quantised(
-    folder: Path, source: Path, adapter: Adapter | None, dtype: str, bits: int, *, qlora: bool
-) -> float:
-    """Writes the weights and config.json. Returns the share of the update that rounding kept.
+    folder: Path,
+    source: Path,
+    adapter: Adapter | None,
+    dtype: str,
+    bits: int,
+    rounding: Rounding,
+    *,
+    qlora: bool,
+) -> None:
+    """Writes the weights and config.json.
 
     `dtype` is the type of the scales, and of the tensors that are not quantised.
     """
@@ -41,7 +48,7 @@ def write_quantised(
     }
     shards, size = layout.plan_shards(planned), sum(tensor.nbytes for tensor in planned.values())
     del planned  # or each tensor would stay in memory once it had been read
-    rounding, ready = Rounding(), Tensors()
+    ready = Tensors()
     unread = sorted(fusion.base, reverse=True)
     for file, names in shards.items():
         while not ready.keys() >= set(names):
@@ -50,7 +57,7 @@ def write_quantised(
             update = fusion.updates[name].product() if name in fusion.updates else None
             exact = exact if update is None else exact + update
             parts = stored(name, exact)
-            if update is not None:
+            if rounding.counts(update):
                 rounding.add(_restored(parts, schemes.get(name)), exact, update)
             mx.eval(parts)
             ready |= parts
@@ -61,7 +68,6 @@ def write_quantised(
     # A program that finds these keys looks for the encoders' weights.
     config = {k: v for k, v in fusion.config.items() if k not in ("vision_config", "audio_config")}
     write_config(folder, config | {"quantization": usual | own}, dtype)
-    return rounding.kept
 
 
 def _schemes(model: nn.Module, usual: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -13,6 +13,7 @@ from pmetal.errors import InputError
 from pmetal.models.adapter import CONFIG_FILE, WEIGHTS_FILE, Adapter
 from pmetal.models.experts import JOINED, Factors, JoinedAdapter
 from pmetal.models.files import inside, read_config
+from pmetal.models.folder_checks import HOLDS_GGUF
 from pmetal.models.tensors import Tensors
 
 PEFT_WEIGHTS_FILE = "adapter_model.safetensors"
@@ -42,6 +43,8 @@ _REMEDY = "Merge it into its base model with the tool that made it, and give tha
 def read_adapter(folder: Path) -> Adapter:
     folder = folder.expanduser()
     if not (folder / CONFIG_FILE).is_file():
+        if any(folder.glob("*.gguf")):
+            raise InputError(f"{folder} {HOLDS_GGUF}")
         raise InputError(f"{folder} has no {CONFIG_FILE}. Give a run's folder, or an adapter's.")
     config = read_config(folder, CONFIG_FILE)
     try:

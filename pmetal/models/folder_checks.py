@@ -19,6 +19,10 @@ from pmetal.models.files import (
 
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
+HOLDS_GGUF = (
+    "holds GGUF files, which pmetal cannot load. Run them in llama.cpp, or name the run or the "
+    "model from which they were made."
+)
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)\.safetensors")
 
 
@@ -77,7 +81,7 @@ def not_a_model(model: str, names: Collection[str]) -> str:
     if "adapter_config.json" in names:
         return f"{model} is an adapter. Give it as --adapter, and its base model as --model."
     if matching(names, "*.gguf"):
-        return f"{model} holds GGUF files, which cannot be trained. Use the model they came from."
+        return f"{model} {HOLDS_GGUF}"
     return f"{model} is not a model: it has no config.json with a model_type. Check the name."
 
 

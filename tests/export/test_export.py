@@ -1,7 +1,10 @@
 import errno
 import json
 import os
+import shlex
 import shutil
+import subprocess
+from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
@@ -15,6 +18,7 @@ from pmetal.cli.main import main
 from pmetal.errors import InputError, RunError
 from pmetal.export import layout
 from pmetal.export.export import export_run
+from pmetal.export.usage import next_commands
 from pmetal.models.config import mlx_config
 from pmetal.models.corrections import correct_model
 from pmetal.models.files import read_config
@@ -114,6 +118,27 @@ def test_what_rounding_loses_of_a_small_update_is_reported(tmp_path, out):
     assert f"kept {kept:.1%}" in (out / "README.md").read_text()
 
 
+def test_a_whole_models_rounding_is_measured_against_its_base(tmp_path, out):
+    make_run(tmp_path / "run", size=0.02)
+    whole = export_run(tmp_path / "run", "hf", tmp_path / "whole").output
+    lost = export(whole, "--format", "hf", "-o", tmp_path / "lost", "--dtype", "float16", "--json")
+    assert json.loads(lost.stdout)["update_kept"] is None and "not be measured" in lost.stderr
+
+    write_record(whole, read_record(whole).model_copy(update={"model": str(tiny.checkpoint())}))
+    kept = export_run(whole, "hf", out, dtype="float16").update_kept
+    base, exact, stored = (
+        mx.load(f / "model.safetensors") for f in (tiny.checkpoint(), whole, out)
+    )
+    error, update = (
+        mx.linalg.norm(mx.concatenate([(other[n] - exact[n]).flatten() for n in exact])).item()
+        for other in (stored, base)
+    )
+    assert kept == pytest.approx(1 - error / update, abs=1e-3) and 0 < kept < 0.99
+    assert export_run(whole, "mlx", tmp_path / "small", quantise=4).update_kept == 0
+    flags = ("--format", "mlx", "--quantise", 8, "--model", tiny.checkpoint(intermediate_size=64))
+    assert "other layers" in export(whole, "-o", tmp_path / "other", *flags).stderr
+
+
 def test_a_vision_tower_comes_through_and_a_stale_tied_head_does_not(tmp_path, run, out):
     tower = "vision_model.layers.0.self_attn.q_proj.weight"
     base = edited_base(tmp_path, {tower: mx.ones((128, 64)), "lm_head.weight": mx.ones((288, 64))})
@@ -188,6 +213,34 @@ def test_a_folder_that_finder_has_shown_is_still_empty(run, out):
     (out / ".DS_Store").touch()
     export_run(run, "peft", out)
     assert "adapter_model.safetensors" in files(out)
+
+
+def test_the_working_folder_gets_the_files(run, out, monkeypatch):
+    out.mkdir()
+    monkeypatch.chdir(out)
+    export_run(run, "peft", Path())
+    assert "adapter_model.safetensors" in files(Path())
+
+
+def test_the_copy_for_lm_studio_replaces_no_model(tmp_path):
+    statuses = []
+    for name in ("a/模型", "a/算数", "b/模型"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "weights").write_text(name)
+        command = next_commands("mlx", tmp_path / name, "base")["LM Studio"]
+        home = os.environ | {"HOME": str(tmp_path)}
+        statuses.append(subprocess.run(command, shell=True, env=home, check=False).returncode)
+    copies = sorted(file.read_text() for file in tmp_path.glob(".lmstudio/models/*/*/weights"))
+    assert statuses == [0, 0, 1] and copies == ["a/模型", "a/算数"]
+    names = {next_commands("gguf", Path(name), "")["Ollama"].split()[2] for name in "模算"}
+    assert len(names) == 2
+
+
+def test_the_printed_chat_starts_without_the_runs_tools(tmp_path, out):
+    make_run(tmp_path / "run", tools=["tools.py"])
+    _, *arguments = shlex.split(export_run(tmp_path / "run", "hf", out).commands["pmetal"])
+    flags = ["-p", "Hi", "--max-completion-length", "1"]
+    assert CliRunner().invoke(main, [*arguments, *flags]).exit_code == 0
 
 
 def test_a_full_disk_leaves_nothing_behind(tmp_path, run, out, monkeypatch):

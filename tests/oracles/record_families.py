@@ -20,6 +20,7 @@ def record(python):
     import pmetal  # noqa: F401  (loads BLAS, which has to come before MLX)
     from pmetal.export.fused import write_fused
     from pmetal.export.peft import write_peft
+    from pmetal.export.rounding import Rounding
     from pmetal.models.files import read_config
     from tests.models import family_cases as cases
 
@@ -30,7 +31,7 @@ def record(python):
             if "4bit" in name:
                 source, base = base, Path(temporary, name, "base")
                 base.mkdir(parents=True)
-                write_fused(base, source, None, "float32", for_hub=True, qlora=False)
+                write_fused(base, source, None, "float32", Rounding(), for_hub=True, qlora=False)
             for seed in ("weights", "direction"):
                 folder, adapter = Path(temporary, name, seed), cases.random_adapter(policy, seed)
                 folder.mkdir(parents=True)

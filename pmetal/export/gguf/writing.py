@@ -37,9 +37,16 @@ _Q8_0_BLOCK = 32
 
 
 def write_model(
-    folder: Path, source: Path, adapter: Adapter | None, chat: Chat, precision: str, *, qlora: bool
-) -> float:
-    """Writes the model and its Modelfile. Returns the share of the update that rounding kept."""
+    folder: Path,
+    source: Path,
+    adapter: Adapter | None,
+    chat: Chat,
+    precision: str,
+    rounding: Rounding,
+    *,
+    qlora: bool,
+) -> None:
+    """Writes the model and its Modelfile."""
     architecture = architecture_of(mlx_config(hub.read_config(source)))
     fusion = to_gguf_layout(read_as_loaded(source, adapter, qlora=qlora)[1], architecture)
     if (divisors := rope_divisors(fusion.config)) is not None:
@@ -61,9 +68,7 @@ def write_model(
     types = {name: _type_of(name, tensor.shape, usual) for name, tensor in fusion.base.items()}
     for name, kind in types.items():
         _declare(writer, name, fusion.base[name].shape, kind)
-    rounding = Rounding()
     _write(writer, (_fused(fusion, name, kind, rounding) for name, kind in types.items()))
-    return rounding.kept
 
 
 def write_adapter(folder: Path, source: Path, adapter: Adapter, chat: Chat, *, qlora: bool) -> None:
@@ -104,7 +109,7 @@ def _fused(fusion: Fusion, name: str, kind: TensorType, rounding: Rounding) -> n
     update = fusion.updates[name].product() if name in fusion.updates else None
     exact = exact if update is None else exact + update
     stored = quants.quantize(np.asarray(exact), kind)
-    if update is not None:
+    if rounding.counts(update):
         rounding.add(mx.array(quants.dequantize(stored, kind)), exact, update)
     return stored
 

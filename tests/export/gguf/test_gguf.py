@@ -41,7 +41,7 @@ def test_the_commands_name_the_files_whatever_the_folder_is_called(tmp_path, run
     llama_cpp, ollama, lm_studio = (shlex.split(line) for line in lines if line.startswith(" "))
     assert llama_cpp == ["llama-cli", "-m", str(out / "model.gguf")]
     assert ollama[:5] == ["ollama", "create", "bob-s-sums-v2", "-f", str(out / "Modelfile")]
-    assert lm_studio[-2:] == [f"{out}/.", "~/.lmstudio/models/pmetal/bob-s-sums-v2"]
+    assert lm_studio[-2:] == [f"{out}/.", f"~/.lmstudio/models/pmetal/{out.name}"]
     names = {"model.gguf", "Modelfile", "README.md", "training.json", "LICENSE"}
     assert {file.name for file in out.iterdir()} == names
     assert 'SYSTEM """Add."""\n' in (out / "Modelfile").read_text()
