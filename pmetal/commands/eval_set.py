@@ -103,7 +103,7 @@ def read_eval_set(
     ):
         raise InputError(
             f"{dataset.name} has no gold answers to evaluate by. Name them with "
-            "--response-column, or evaluate on nothing."
+            "--response-column, give a --reward, or drop --eval-dataset and --eval-fraction."
         )
     judge = scorer or grader or stack.enter_context(Scorer([]))
     dataset = usable_rows(dataset, settings, model.chat, scorer)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pmetal.checkpoints.state import TrainerState
 from pmetal.checkpoints.store import newest_step
-from pmetal.commands.verdict import verdict_of, warn_if_hardly_moved
+from pmetal.commands.verdict import recorded_kl, verdict_of, warn_if_hardly_moved
 from pmetal.config.commands import TrainingSettings
 from pmetal.errors import Interrupted, PmetalError, RunError
 from pmetal.evaluation.figures import comparison
@@ -31,6 +31,8 @@ _UNKNOWN_WHILE_LOADING = (
 def summary_of(facts: Summary, loop: Loop, kl: float | None = None) -> Summary:
     """`ok` stays false until the run succeeds, since `mlx.launch` hides a rank's exit status."""
     done = loop.recorder.state
+    if kl is None and facts["output"]:
+        kl = recorded_kl(Path(facts["output"]), done.step)
     return {
         "ok": False,
         **facts,

@@ -1,14 +1,19 @@
 """Works out the part of a run's summary that says whether the model improved."""
 
+import contextlib
 import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
+from pmetal.checkpoints.folder import SUMMARY_FILE
 from pmetal.checkpoints.state import TrainerState
+from pmetal.errors import InputError
 from pmetal.evaluation.figures import Measure
 from pmetal.evaluation.verdict import Change, on_first_draws, on_held_out
+from pmetal.models.files import read_optional
 from pmetal.records import ProblemScore
 
 logger = logging.getLogger(__name__)
@@ -19,11 +24,21 @@ _HARDLY_MOVED = 0.01  # nats per token
 def verdict_of(done: TrainerState, measure: Measure, kl: float | None) -> dict[str, Any]:
     """`measure` is that of the training problems, and `kl` how far the policy has moved."""
     change = _change(done, measure)
-    details = {name: x for name, x in asdict(change).items() if name not in ("verdict", "note")}
+    in_text = ("verdict", "note", "is_scored")
+    details = {name: x for name, x in asdict(change).items() if name not in in_text}
     return {
         "verdict": change.verdict,
         "verdict_details": details | {"kl_from_start": kl, "text": change.sentence},
     }
+
+
+def recorded_kl(folder: Path, step: int) -> float | None:
+    """The KL in the run's summary, if that is of this step. A resume has no samples to measure."""
+    with contextlib.suppress(InputError, KeyError, TypeError):  # a summary can be written again
+        if (summary := read_optional(folder, SUMMARY_FILE))["steps"] == step:
+            kl = summary["verdict_details"]["kl_from_start"]
+            return kl if isinstance(kl, float) else None
+    return None
 
 
 def warn_if_hardly_moved(summary: dict[str, Any], learning_rate: float) -> None:
@@ -44,6 +59,8 @@ def _change(done: TrainerState, measure: Measure) -> Change:
         if before:
             return on_held_out(before, after, done.score_name)
     change = on_first_draws(done.first_draws, measure, done.later_draws)
+    if measure != "loss" and done.updated_steps and not done.rewarded_steps:
+        return replace(change, is_scored=False, note="See whether teacher/kl fell in the metrics.")
     if change.verdict == "unclear" and done.last_scores and not done.first_scores:
         note = "No held-out scores from before training compare with these: use `pmetal eval`."
         return replace(change, note=note)

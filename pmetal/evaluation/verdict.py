@@ -43,6 +43,7 @@ class Change:
     p_value: float | None = None
     from_truncation: float | None = None  # the gain that fewer cut-off answers alone would give
     note: str = ""  # a limit of the comparison, as a sentence
+    is_scored: bool = True  # False if only a teacher taught
 
     @property
     def sentence(self) -> str:
@@ -50,6 +51,8 @@ class Change:
 
     @property
     def _finding(self) -> str:
+        if not self.is_scored:
+            return "No reward can tell whether the model improved."
         if self.gain is None or self.interval is None:
             return "Too few problems were scored to tell whether the model improved."
         opening = {

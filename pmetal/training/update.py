@@ -105,20 +105,22 @@ class Updater:
         return bool(self.algorithm.beta or self.teacher)
 
     def divergence(self, groups: Sequence[Group]) -> float | None:
-        """Estimates the KL from the starting policy, in nats per token, on one micro-batch.
+        """Estimates the KL from the starting policy, in nats per token, on two of each group.
 
-        The policy may have moved on only some problems, so it takes two completions each of as many
-        groups as fit. Returns None if all weights are trained and the starting ones are not kept.
+        The estimate is k2, half the squared log-ratio. These samples are older than the policy, and
+        k3 grows exponentially for one that training has since made unlikely. Returns None if all
+        weights are trained and the starting ones are not kept.
         """
         samples = [Sample(g, c, 0.0, 0.0) for g in groups for c in g.completions[:2] if c.length]
         if not samples or (self.policy.lora_scale is None and self.policy.reference is None):
             return None
-        samples = microbatches(samples, self.micro_batch_tokens)[0]
-        micro = MicroBatch(samples, Pack(turns_by_group(samples)), LossInputs(), seed=0)
-        now = self._logprobs(micro)
-        with self.policy.as_reference():
-            drift = self._logprobs(micro) - now
-        return float((mx.expm1(drift) - drift).mean())
+        drifts = []
+        for part in microbatches(samples, self.micro_batch_tokens):
+            micro = MicroBatch(part, Pack(turns_by_group(part)), LossInputs(), seed=0)
+            now = self._logprobs(micro)
+            with self.policy.as_reference():
+                drifts.append(self._logprobs(micro) - now)
+        return float(mx.square(mx.concatenate(drifts)).mean()) / 2
 
     def micro_batches(self, batch: Batch, step: int) -> list[MicroBatch]:
         """Splits this rank's share of a minibatch into micro-batches.

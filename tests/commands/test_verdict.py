@@ -1,12 +1,15 @@
 """A run says whether it improved, on held-out rows or on the problems that were new to it."""
 
 import json
+from dataclasses import replace
 
+import mlx.core as mx
 import pytest
 
 from pmetal.errors import InputError
 from pmetal.training.update import Updater
 from tests.cli.commands import invoke, result_of
+from tests.tiny import checkpoint
 from tests.training import runs
 
 QUICK = {"max_completion_length": 1, "num_generations": 2, "prompts_per_step": 10}
@@ -101,6 +104,35 @@ def test_a_policy_that_hardly_moved_names_the_flag(tmp_path, monkeypatch, caplog
     runs.use_reward(monkeypatch, runs.first)
     runs.start(tmp_path, max_steps=2, learning_rate=rate)
     assert ("hardly moved" in caplog.text and "--learning-rate" in caplog.text) == warns
+
+
+def test_the_kl_takes_every_group_and_no_one_token_swamps_it(tmp_path, monkeypatch):
+    found, measure = [], Updater.divergence
+
+    def in_two_sizes(updater, groups):
+        found.extend(measure(replace(updater, micro_batch_tokens=n), groups) for n in (1, 1024))
+        logprobs = iter([mx.array([-11.0] + [-1.0] * 9), mx.full(10, -1.0)])
+        monkeypatch.setattr(Updater, "_logprobs", lambda *_: next(logprobs))
+        return measure(updater, groups[:1])
+
+    runs.use_reward(monkeypatch, runs.first)
+    monkeypatch.setattr(Updater, "divergence", in_two_sizes)
+    summary = runs.start(tmp_path, max_steps=2, learning_rate=1e-2)
+    assert found[0] == pytest.approx(found[1], rel=1e-3) and found[0] > 0
+    assert summary["verdict_details"]["kl_from_start"] == pytest.approx(10**2 / 2 / 10)
+
+
+def test_resuming_a_finished_run_keeps_its_kl(tmp_path, monkeypatch):
+    runs.use_reward(monkeypatch, runs.first)
+    kl = runs.start(tmp_path, max_steps=2)["verdict_details"]["kl_from_start"]
+    assert runs.resume(tmp_path)["verdict_details"]["kl_from_start"] == kl > 0
+
+
+def test_a_teacher_alone_gives_no_verdict_and_says_why(tmp_path):
+    (rows := tmp_path / "prompts.jsonl").write_text('{"prompt": "Hi"}')
+    flags = ("-d", rows, "-o", tmp_path / "run", "--max-steps", 1, "--max-completion-length", 2)
+    summary = result_of("grpo", "-m", checkpoint(), "--teacher", checkpoint(seed=1), *flags)
+    assert summary["verdict_details"]["text"].startswith("No reward can tell")
 
 
 def test_the_kl_is_taken_on_the_latest_groups_that_taught_in_any_step(tmp_path, monkeypatch):
